@@ -1,0 +1,122 @@
+// Layer norm of a sum of rows, in one pass over memory: a row stays in registers between its statistics.
+//
+// Values are taken relative to the row's first one before the mean is formed. That keeps the digits of a
+// row with a large common offset, and makes a constant row exactly zero whatever the width.
+#include "bert/norm.h"
+#include "common/launch.cuh"
+#include "common/pack.cuh"
+#include "common/reduce.cuh"
+
+namespace jax_ops {
+namespace {
+
+constexpr int kPack = 8;   // elements to a load
+constexpr int kPacks = 4;  // loads to a thread and term, at most
+constexpr int kThreads = 128;
+
+template <class T>
+struct Params {
+  Weights<T> weight, bias;
+  T* out;
+  int64_t rows, width;
+  float epsilon;
+};
+
+template <class T, int kLanes, class Rows>
+__global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Params<T> p, Rows rows) {
+  const int64_t row = GlobalThread() / kLanes;
+  const int first = threadIdx.x % kLanes * kPack, width = p.width;
+  const auto terms = rows(min(row, p.rows - 1));  // lanes past the last row still take part in shuffles
+  const auto column = [=](int pack) { return first + pack * kLanes * kPack; };
+
+  Pack<T, kPack> loaded[kPacks][Rows::kTerms] = {};
+#pragma unroll
+  for (int pack = 0; pack < kPacks; ++pack) {
+#pragma unroll
+    for (int term = 0; term < Rows::kTerms; ++term) {
+      if (terms.valid && column(pack) < width)
+        loaded[pack][term] = LoadPack<kPack>(terms.rows[term] + column(pack));
+    }
+  }
+  const float origin = terms[0];
+
+  float values[kPacks][kPack], sum = 0, squares = 0;
+#pragma unroll
+  for (int pack = 0; pack < kPacks; ++pack) {
+    if (column(pack) >= width) break;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      float value = loaded[pack][0][i];
+#pragma unroll
+      for (int term = 1; term < Rows::kTerms; ++term) value += loaded[pack][term][i];
+      sum += values[pack][i] = value - origin;
+    }
+  }
+  const float mean = Sum<kLanes>(sum) / width;
+#pragma unroll
+  for (int pack = 0; pack < kPacks; ++pack) {
+    if (column(pack) >= width) break;
+#pragma unroll
+    for (float& value : values[pack]) value -= mean, squares += value * value;
+  }
+  const float scale = rsqrtf(Sum<kLanes>(squares) / width + p.epsilon);
+
+#pragma unroll
+  for (int pack = 0; pack < kPacks; ++pack) {
+    if (row >= p.rows || column(pack) >= width) break;
+    float weight[kPack], bias[kPack];
+    Load(weight, p.weight, column(pack));
+    Load(bias, p.bias, column(pack));
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) values[pack][i] = values[pack][i] * scale * weight[i] + bias[i];
+    Store(p.out + row * width + column(pack), values[pack]);
+  }
+}
+
+// For rows that are unaligned or too wide: a block to a row, which it reads again from the cache.
+template <class T, class Rows>
+__global__ void __launch_bounds__(kThreads) NormAnyWidth(Params<T> p, Rows rows) {
+  const auto terms = rows(blockIdx.x);
+  const float origin = terms[0];
+  float sum = 0, squares = 0;
+  for (int64_t i = threadIdx.x; i < p.width; i += kThreads) sum += terms[i] - origin;
+  const float mean = Sum<kThreads>(sum) / p.width;
+  const auto centred = [&](int64_t i) { return terms[i] - origin - mean; };
+  for (int64_t i = threadIdx.x; i < p.width; i += kThreads) squares += centred(i) * centred(i);
+  const float scale = rsqrtf(Sum<kThreads>(squares) / p.width + p.epsilon);
+  for (int64_t i = threadIdx.x; i < p.width; i += kThreads) {
+    p.out[blockIdx.x * p.width + i] = T(centred(i) * scale * p.weight[i] + p.bias[i]);
+  }
+}
+
+template <class T, class Rows>
+void Normalize(const Cuda& cuda, const Norm& norm, const Rows& rows, std::span<const Tensor> terms) {
+  const Params<T> p{Weights<T>(norm.weight), Weights<T>(norm.bias), norm.out.as<T>(),
+                    norm.out.size(0, -1),    norm.out.dim(-1),      norm.epsilon};
+  const bool aligned = p.width % kPack == 0 && norm.weight.aligned() && norm.bias.aligned() &&
+                       norm.out.aligned() &&
+                       std::ranges::all_of(terms, [](const Tensor& term) { return term.aligned(); });
+  const auto in_registers = [&]<int kLanes> {
+    constexpr int kBlock = std::max(kLanes, kThreads);
+    Launch(cuda, NormInRegisters<T, kLanes, Rows>, {CeilDiv(p.rows * kLanes, kBlock), kBlock}, p, rows);
+  };
+  if (!aligned || !DispatchAtLeast<16, 32, 128, 512>(CeilDiv(p.width, kPack * kPacks), in_registers)) {
+    Launch(cuda, NormAnyWidth<T, Rows>, {p.rows, kThreads}, p, rows);
+  }
+}
+
+}  // namespace
+
+void Run(const Cuda& cuda, const AddNorm& op) {
+  const Tensor terms[] = {op.input, op.residual};
+  DispatchFloat(op.input,
+                [&]<class T> { Normalize<T>(cuda, op.norm, AddNormRows<T>(op.input, op.residual), terms); });
+}
+
+void Run(const Cuda& cuda, const Embedding& op) {
+  DispatchFloat(op.norm.out, [&]<class T> {
+    Normalize<T>(cuda, op.norm, EmbeddingRows<T>(op.tables, op.ids), op.tables);
+  });
+}
+
+}  // namespace jax_ops

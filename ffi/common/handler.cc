@@ -1,0 +1,125 @@
+// The only file that knows XLA's FFI types.
+#include "common/handler.h"
+
+#include <atomic>
+#include <memory>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_ops {
+namespace {
+
+namespace ffi = xla::ffi;
+
+std::atomic<bool> poison_results = false;
+
+Type TypeOf(ffi::DataType type) {
+  switch (type) {
+    case ffi::F32:
+      return Type::kFloat32;
+    case ffi::F16:
+      return Type::kFloat16;
+    case ffi::BF16:
+      return Type::kBFloat16;
+    case ffi::S32:
+      return Type::kInt32;
+    case ffi::PRED:
+      return Type::kBool;
+    default:
+      return Type::kOther;
+  }
+}
+
+Tensor View(const ffi::AnyBuffer& buffer) {
+  const auto shape = buffer.dimensions();
+  return {buffer.untyped_data(),
+          TypeOf(buffer.element_type()),
+          static_cast<int>(ffi::ByteWidth(buffer.element_type())),
+          {shape.begin(), shape.size()}};
+}
+
+template <class T>
+T Attribute(const void* attributes, std::string_view name) {
+  const auto value = static_cast<const ffi::Dictionary*>(attributes)->get<T>(name);
+  if (!value.has_value()) throw std::invalid_argument(std::string(name) + ": " + value.error().message());
+  return *value;
+}
+
+Call Decode(ffi::RemainingArgs operands, ffi::RemainingRets results, const ffi::Dictionary& attributes) {
+  Call call{.attributes = &attributes};
+  size_t next = 0;
+  for (const char given : call.text("given")) {
+    call.operand_list.push_back(given == '1' ? View(operands.get<ffi::AnyBuffer>(next++).value()) : Tensor{});
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    call.result_list.push_back(View(*results.get<ffi::AnyBuffer>(i).value()));
+  }
+  if (call.flag("has_workspace")) {
+    call.workspace = call.result_list.back();
+    call.result_list.pop_back();
+  }
+  return call;
+}
+
+template <class Device>
+void Poison(const Device& device, const Call& call) {
+  for (const Tensor& result : call.result_list) {
+    const auto aliases = [&](const Tensor& operand) { return operand.data == result.data; };
+    if (std::ranges::none_of(call.operand_list, aliases)) device.Fill(result.data, 0xff, result.bytes());
+  }
+  if (call.workspace) device.Fill(call.workspace.data, 0xff, call.workspace.bytes());
+}
+
+template <class Context, class Device, class MakeDevice>
+Bound BindWith(const char* name, Body<Device> body, MakeDevice make_device) {
+  const auto run = [=](auto context, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       ffi::Dictionary attributes) -> ffi::Error {
+    try {
+      const Device device = make_device(context);
+      const Call call = Decode(operands, results, attributes);
+      if (poison_results) Poison(device, call);
+      body(device, call);
+      return ffi::Error::Success();
+    } catch (const std::exception& error) {
+      return ffi::Error::Internal(std::string(name) + ": " + error.what());
+    }
+  };
+  // Handlers only launch kernels, never allocate or wait, so XLA may record them into CUDA graphs.
+  const std::shared_ptr<ffi::Ffi> handler =
+      ffi::Ffi::Bind().Ctx<Context>().RemainingArgs().RemainingRets().Attrs().To(
+          run, {ffi::Traits::kCmdBufferCompatible});
+  return [handler](XLA_FFI_CallFrame* frame) { return handler->Call(frame); };
+}
+
+}  // namespace
+
+std::vector<Handler>& Registry() {
+  static std::vector<Handler> handlers;
+  return handlers;
+}
+
+void PoisonResults(bool enabled) { poison_results = enabled; }
+
+int64_t Call::integer(std::string_view name) const { return Attribute<int64_t>(attributes, name); }
+float Call::real(std::string_view name) const {
+  return static_cast<float>(Attribute<double>(attributes, name));
+}
+bool Call::flag(std::string_view name) const { return Attribute<bool>(attributes, name); }
+std::string_view Call::text(std::string_view name) const {
+  return Attribute<std::string_view>(attributes, name);
+}
+
+Bound Bind(const char* name, Body<Cpu> body) {
+  return BindWith<ffi::ThreadPool>(name, body, [](ffi::ThreadPool& pool) {
+    return Cpu([&pool](std::function<void()> task) { pool.Schedule(std::move(task)); },
+               std::max<int>(1, pool.num_threads()));
+  });
+}
+
+#if JAX_OPS_CUDA
+Bound Bind(const char* name, Body<Cuda> body) {
+  return BindWith<ffi::PlatformStream<CUstream_st*>>(name, body, Cuda::On);
+}
+#endif
+
+}  // namespace jax_ops

@@ -1,0 +1,81 @@
+"""Chooses between handler and reference once the platform is known, and emits the custom call."""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_ops._core import extension, sharding
+from jax_ops._core.call import Call
+from jax_ops._core.signature import Problem
+
+
+def register(primitive: Primitive) -> None:
+    for platform in ("cpu", "cuda", None):
+        mlir.register_lowering(primitive, functools.partial(_lower, platform or "this platform"), platform=platform)
+    # custom_partitioning inside a lowering needs the devices; JAX's cuDNN attention asks for them this way too.
+    prim_requires_devices_during_lowering.add(primitive)
+
+
+def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+    problem = call.problem(ctx.avals_in)
+    function: Any = call.reference
+    if _takes_kernel(call, problem, platform):
+        kernel = functools.partial(_custom_call, call, platform)
+        function = sharding.partitioned(kernel, call, problem, ctx.module_context.axis_context)
+    return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+
+
+def _takes_kernel(call: Call, problem: Problem, platform: str) -> bool:
+    obstacle = _obstacle(call, problem, platform)
+    if call.implementation == "kernel":
+        if obstacle:
+            raise NotImplementedError(f"{call.op.label}: no kernel, because {obstacle}")
+        return True
+    if platform == "cuda" and platform not in extension.PLATFORMS:
+        _warn_of_missing_cuda()
+    return not obstacle and not call.op.prefer_reference(problem, platform)
+
+
+def _obstacle(call: Call, problem: Problem, platform: str) -> str | None:
+    if (call.op.name, platform) not in extension.HANDLERS:
+        return f"this build has no handler for {platform}"
+    if platform == "cuda" and extension.gpu_capability() < 80:
+        return "the CUDA kernels need sm_80 (Ampere) or later"
+    if narrow := [slot for slot in problem.operands if jax.dtypes.itemsize_bits(slot.dtype) < 8 and slot.dtype != bool]:
+        return f"{narrow[0].dtype} is narrower than a byte"
+    return call.op.unsupported(problem, platform)
+
+
+@functools.cache
+def _warn_of_missing_cuda() -> None:
+    warnings.warn(
+        "jax_ops was built without its CUDA kernels, so this GPU runs the slower jnp references. "
+        "Reinstall it with nvcc available; the README's Install section has the command.",
+        stacklevel=1,
+    )
+
+
+def _custom_call(call: Call, platform: str, *arrays: jax.Array) -> list[jax.Array]:
+    op, problem = call.op, call.problem(arrays)
+    results = [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in problem.results]
+    if not any(math.prod(result.shape) for result in results):
+        return [jnp.zeros(result.shape, result.dtype) for result in results]
+
+    positions = {(slot.term, slot.member): position for position, slot in enumerate(problem.results)}
+    aliases = {
+        position: positions[op.signature.results[op.aliases[slot.term.name]], slot.member]
+        for position, slot in enumerate(problem.operands)
+        if slot.term.name in op.aliases
+    }
+    workspace = [jax.ShapeDtypeStruct((max(1, op.workspace(problem, platform)),), jnp.uint8)] if op.workspace else []
+    given = "".join("01"[x is not None] for x in jax.tree.leaves(call.operands(arrays), is_leaf=lambda x: x is None))
+    attrs = {name: value for name, value in call.attr_items if value is not None}
+    handler = jax.ffi.ffi_call(extension.target(op.name), results + workspace, input_output_aliases=aliases)
+    return list(handler(*arrays, given=given, has_workspace=bool(workspace), **attrs))[: len(results)]

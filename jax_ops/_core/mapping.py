@@ -1,0 +1,44 @@
+"""The vmap rule: fold the mapped axis into an independent one, so that one launch serves it."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops._core import sharding
+from jax_ops._core.call import Call
+from jax_ops._core.signature import Problem, is_run
+
+
+def batch(arrays: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call) -> tuple[list[jax.Array], list[int]]:
+    arrays = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
+    mapped = [axis is not None for axis in axes]
+    size = arrays[mapped.index(True)].shape[0]
+    problem = call.problem([jax.ShapeDtypeStruct(x.shape[m:], x.dtype) for x, m in zip(arrays, mapped, strict=True)])
+    varying = [slot for slot, is_mapped in zip(problem.operands, mapped, strict=True) if is_mapped] + problem.results
+    for dims in call.op.independent if size else ():
+        if all(slot.find(dims) is not None for slot in varying):
+            return _folded(call, problem, dims, arrays, mapped, size)
+
+    def one(slices: list[jax.Array]) -> list[jax.Array]:
+        remaining = iter(slices)
+        return call.bind(*(next(remaining) if m else x for x, m in zip(arrays, mapped, strict=True)))
+
+    return jax.lax.map(one, [x for x, m in zip(arrays, mapped, strict=True) if m]), [0] * len(problem.results)
+
+
+def _folded(
+    call: Call, problem: Problem, dims: list[str], arrays: Sequence[jax.Array], mapped: list[bool], size: int
+) -> tuple[list[jax.Array], list[int]]:
+    operands = []
+    for x, is_mapped, slot in zip(arrays, mapped, problem.operands, strict=True):
+        if (axes := slot.find(dims)) is not None:
+            at = axes.start
+            x = jnp.moveaxis(x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)), 0, at)
+            if not is_run(dims[0]):  # a run simply grows by one axis
+                x = x.reshape(*slot.shape[:at], size * slot.shape[at], *slot.shape[at + 1 :])
+        operands.append(x)
+    starts = [axes.start for slot in problem.results if (axes := slot.find(dims)) is not None]
+    folded = sharding.apply(call.bind, call, call.problem(operands), operands)  # the mapped axis may be sharded
+    results = zip(folded, problem.results, starts, strict=True)
+    return [x.reshape(*slot.shape[:at], size, *slot.shape[at:]) for x, slot, at in results], starts

@@ -1,0 +1,123 @@
+"""The factory: one declaration gives a primitive with its checks, lowerings and transformation rules."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, xla
+
+from jax_ops._core import derivatives, lowering, mapping, sharding, values
+from jax_ops._core.arguments import as_operand, as_static
+from jax_ops._core.call import Call, Implementation
+from jax_ops._core.signature import Problem, Signature
+from jax_ops._core.values import Fault
+
+
+class Op:
+    """An operation with a handler of the same name in `ffi/`. Call it with operands, and attributes by keyword.
+
+    Args:
+        signature: Operands and results with named axes; see `signature.py`.
+        reference: The op in plain jnp, called like the op itself.
+        independent: Axes whose slices do not affect each other. `vmap` folds into them, and they stay
+            sharded. Axes that must be cut together share an entry: `["B", "H G"]`.
+        aliases: The operands that results are written into, as `{operand name: result position}`.
+        check: Raises for shapes and attributes that the signature alone cannot rule out.
+        faults: Yields the wrong values to look for; called like the reference.
+        workspace: The bytes of scratch memory that the handler needs on a platform.
+        unsupported: Why there is no kernel for a problem on a platform, or None if there is one.
+        prefer_reference: Whether `implementation=None` takes the reference, because it measures faster.
+        label: The public op to name in errors, where that is not `name`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        signature: str,
+        reference: Callable[..., Any],
+        *,
+        independent: Sequence[str] = (),
+        aliases: Mapping[str, int] | None = None,
+        check: Callable[[Problem], None] = lambda problem: None,
+        faults: Callable[..., Iterable[Fault]] = lambda *operands, **attrs: (),
+        workspace: Callable[[Problem, str], int] | None = None,
+        unsupported: Callable[[Problem, str], str | None] = lambda problem, platform: None,
+        prefer_reference: Callable[[Problem, str], bool] = lambda problem, platform: False,
+        label: str | None = None,
+    ) -> None:
+        self.name, self.label, self.reference = name, label or name, reference
+        self.signature = Signature(self.label, signature)
+        self.independent = [entry.split() for entry in independent]
+        self.aliases, self.check, self.faults, self.workspace = aliases or {}, check, faults, workspace
+        self.unsupported, self.prefer_reference = unsupported, prefer_reference
+        self.vjp: derivatives.Vjp | None = None
+
+        self.primitive = Primitive(name)
+        self.primitive.multiple_results = True
+        self.primitive.def_impl(functools.partial(xla.apply_primitive, self.primitive))
+        self.primitive.def_abstract_eval(sharding.result_types)
+        batching.primitive_batchers[self.primitive] = mapping.batch
+        ad.primitive_jvps[self.primitive] = derivatives.jvp
+        lowering.register(self.primitive)
+
+    def define_vjp(self, backward: Callable[..., Sequence[Any]], forward: Callable[..., Any] | None = None) -> None:
+        """Gives reverse mode a kernel of its own. Forward mode keeps using the reference.
+
+        `forward(*operands, implementation, **attrs)` returns `(results, saved arrays)`; by default it is the op
+        and saves nothing. `backward(*operands, *saved, *cotangents, implementation, **attrs)` returns a
+        gradient for each operand, or None where it is not a float array. Gradients that nobody asked for are
+        dead code, so give a costly one an op of its own.
+        """
+        self.vjp = derivatives.Vjp(forward, backward)
+
+    def __call__(self, *operands: Any, implementation: Implementation = None, **attrs: Any) -> Any:
+        if implementation not in (None, "kernel", "reference"):
+            raise ValueError(
+                f'{self.label}: implementation must be None, "kernel" or "reference", got {implementation!r}'
+            )
+        terms = self.signature.operands
+        arrays, tree = jax.tree.flatten(
+            tuple(as_operand(self.label, *pair) for pair in zip(terms, operands, strict=True))
+        )
+        attr_items = tuple((name, as_static(self.label, name, value)) for name, value in attrs.items())
+        results, faults = _jitted(Call(self, implementation, attr_items, tree))(*arrays)
+        for fault in faults:  # outside the jit, where an eager call has them concrete
+            values.report(self.label, fault)
+        return results
+
+
+@functools.lru_cache(maxsize=4096)
+def _jitted(call: Call) -> Callable[..., Any]:
+    op, is_reference = call.op, call.implementation == "reference"
+
+    def apply(*arrays: jax.Array) -> tuple[Any, list[Fault]]:
+        problem = call.problem(arrays)
+        op.check(problem)
+        flat = iter(sharding.apply(call.reference if is_reference else call.bind, call, problem, arrays))
+        results = [
+            [next(flat) for _ in range(problem[term.count])] if term.count else next(flat)
+            for term in op.signature.results
+        ]
+        faults = list(op.faults(*call.operands(arrays), **call.attrs))
+        return (results[0] if len(results) == 1 else tuple(results)), faults
+
+    apply.__name__ = f"ref_{op.name}" if is_reference else op.name
+    return jax.jit(apply)
+
+
+def twin(op: Callable[..., Any]) -> Callable[..., Any]:
+    """The `ref_` form of a public op: the same arguments, always computed in plain jnp."""
+
+    def reference(*args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs, implementation="reference")
+
+    signature = inspect.signature(op)
+    parameters = [parameter for name, parameter in signature.parameters.items() if name != "implementation"]
+    reference.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    reference.__name__ = reference.__qualname__ = f"ref_{op.__name__}"
+    reference.__module__ = op.__module__
+    reference.__doc__ = f"`{op.__name__}` in plain jnp."
+    return reference

@@ -1,0 +1,76 @@
+"""Packed attention in plain jnp: pad, attend densely, pack."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops.ops.linear import matmul_precision
+from jax_ops.ops.packed import pack_rows, pad_rows
+
+
+def masked_softmax(scores: jax.Array, visible: jax.Array) -> jax.Array:
+    """Softmax over the visible part of the last axis; zeros elsewhere, and where nothing is visible."""
+    scores = jnp.where(visible, scores, -jnp.inf)
+    top = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
+    weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0, top))
+    total = weights.sum(-1, keepdims=True)
+    return weights / jnp.where(total == 0, 1, total)
+
+
+def dropout_keeps(seeds: jax.Array, rows: jax.Array, keys: jax.Array, rate: float) -> jax.Array:
+    """Whether a probability survives, given its head's seed, packed query row and key position.
+
+    `Dropout` in ffi/attention/problem.h computes the same hash.
+    """
+
+    def mix(x: jax.Array) -> jax.Array:
+        x = (x ^ (x >> 16)) * jnp.uint32(0x7FEB352D)
+        x = (x ^ (x >> 15)) * jnp.uint32(0x846CA68B)
+        return x ^ (x >> 16)
+
+    row_seeds = mix(seeds ^ mix(rows.astype(jnp.uint32)))
+    return mix(row_seeds + keys.astype(jnp.uint32) * jnp.uint32(0x9E3779B9)) >> 8 >= int(rate * 2**24)
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    offsets_q: jax.Array,
+    offsets_k: jax.Array,
+    slopes: jax.Array | None,
+    seeds: jax.Array | None,
+    *,
+    max_seq_len_q: int,
+    max_seq_len_k: int,
+    scale: float,
+    causal: bool,
+    dropout_rate: float,
+) -> jax.Array:
+    (rows, heads, _), group = q.shape, q.shape[1] // max(1, k.shape[1])
+    q = pad_rows(q, offsets_q, min(max_seq_len_q, rows))
+    k, v = (jnp.repeat(pad_rows(x, offsets_k, min(max_seq_len_k, len(x))), group, axis=2) for x in (k, v))
+    # From here on, arrays broadcast to [B, H, Sq, Sk].
+    length_q, length_k = (jnp.diff(offsets)[:, None, None, None] for offsets in (offsets_q, offsets_k))
+    query, key = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
+    distance = query + length_k - length_q - key
+    exact: dict[str, Any] = {"precision": matmul_precision(), "preferred_element_type": jnp.float32}
+
+    scores = scale * jnp.einsum("bqhd,bkhd->bhqk", q, k, **exact)
+    if slopes is not None:
+        scores -= slopes.astype(jnp.float32).reshape(heads, 1, 1) * abs(distance).astype(jnp.float32)
+    weights = masked_softmax(scores, (key < length_k) & (query < length_q) & ((distance >= 0) | (not causal)))
+    if seeds is not None:
+        keeps = dropout_keeps(seeds.reshape(heads, 1, 1), offsets_q[:-1, None, None, None] + query, key, dropout_rate)
+        weights = jnp.where(keeps, weights / (1 - dropout_rate), 0)
+    return pack_rows(
+        jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v, **exact).astype(v.dtype), offsets_q, rows
+    )
+
+
+def attend_qkv(
+    qkv: jax.Array, offsets: jax.Array, *extras: Any, H: int, G: int, max_seq_len: int, **attrs: Any
+) -> jax.Array:
+    q, k, v = jnp.split(qkv, [H, H + G], axis=1)
+    return attend(q, k, v, offsets, offsets, *extras, max_seq_len_q=max_seq_len, max_seq_len_k=max_seq_len, **attrs)

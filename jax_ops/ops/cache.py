@@ -1,0 +1,44 @@
+"""The key/value cache of a decoder."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops._core import Fault, Implementation, Op, twin
+
+
+def _append(cache: jax.Array, new: jax.Array, lengths: jax.Array) -> jax.Array:
+    (batch, capacity), count = cache.shape[:2], new.shape[1]
+    starts = jnp.where(lengths < 0, capacity, jnp.minimum(lengths, capacity))
+    return cache.at[jnp.arange(batch)[:, None], starts[:, None] + jnp.arange(count)].set(new, mode="drop")
+
+
+def _append_faults(cache: jax.Array, new: jax.Array, lengths: jax.Array) -> Iterator[Fault]:
+    capacity, count = cache.shape[1], new.shape[1]
+    yield Fault.where(lengths < 0, lengths, "lengths must not be negative, got {}")
+    message = f"lengths holds {{}}, so {count} new rows pass the cache's capacity of {capacity}"
+    yield Fault.where(lengths > capacity - count, lengths, message)
+
+
+_KV_APPEND = Op(
+    "kv_append",
+    "cache: Data[B S G D], new: Data[B N G D], lengths: Index[B] -> Data[B S G D]",
+    _append,
+    independent=["B", "G"],
+    aliases={"cache": 0},
+    faults=_append_faults,
+)
+
+
+def kv_append(
+    cache: jax.Array, new: jax.Array, lengths: jax.Array, *, implementation: Implementation = None
+) -> jax.Array:
+    """`cache[B, S, G, D]` with `new[B, N, G, D]` written from row `lengths[b]` on, and every other row kept.
+
+    It costs only the rows written when the cache is donated or carried by a loop.
+    """
+    return _KV_APPEND(cache, new, lengths, implementation=implementation)
+
+
+ref_kv_append = twin(kv_append)

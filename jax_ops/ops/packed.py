@@ -1,0 +1,125 @@
+"""`Ragged`, the packed batch, and the jnp index arithmetic that references share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._core.arguments import as_index, as_static
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ragged:
+    """Sequences of different lengths, packed end to end. A pytree whose `max_len` is static.
+
+    Attributes:
+        values: `[T, ...]`. Rows from `offsets[-1]` on are spare, and may hold anything.
+        offsets: `[B + 1]`, from 0: sequence `b` is `values[offsets[b]:offsets[b + 1]]`.
+        max_len: No sequence is longer than this.
+    """
+
+    values: jax.Array
+    offsets: jax.Array
+    max_len: int
+
+    def __post_init__(self) -> None:
+        offsets = as_index(self.offsets) if not isinstance(self.offsets, jax.Array) else self.offsets
+        if offsets.dtype.kind not in "iu":
+            raise TypeError(f"Ragged: offsets must be int32 or int64, got {offsets.dtype}")
+        if offsets.ndim != 1 or not offsets.size:
+            raise ValueError(f"Ragged: offsets must have shape [B+1], got {offsets.shape}")
+        if not np.ndim(self.values):
+            raise ValueError("Ragged: values must have shape [T, ...], got ()")
+        max_len = as_static("Ragged", "max_len", self.max_len)
+        if not isinstance(max_len, int) or max_len < 0:
+            raise ValueError(f"Ragged: max_len must be an integer from 0 on, got {max_len!r}")
+        object.__setattr__(self, "offsets", offsets)
+        object.__setattr__(self, "max_len", max_len)
+
+    @classmethod
+    def from_list(cls, arrays: Sequence[Any], capacity: int | None = None) -> "Ragged":
+        """Packs arrays that differ in their first axis only, into `capacity` rows (by default, just enough)."""
+        on_device = any(isinstance(array, jax.Array) for array in arrays)
+        numpy: Any = jnp if on_device else np
+        members = [numpy.asarray(array) for array in arrays]
+        for i, member in enumerate(members):
+            if not member.ndim:
+                raise ValueError(f"Ragged.from_list: arrays[{i}] must have shape [length, ...], got ()")
+        lengths = [len(member) for member in members]
+        # An empty Python list says nothing of the type or the row shape.
+        typed = {i: m for i, m in enumerate(members) if len(m) or hasattr(arrays[i], "dtype")} or {0: np.zeros(0, "i4")}
+        like = next(iter(typed.values()))
+        for i, member in typed.items():
+            if member.shape[1:] != like.shape[1:]:
+                raise ValueError(
+                    f"Ragged.from_list: arrays[{i}] must have rows of shape {like.shape[1:]}, got {member.shape}"
+                )
+        spare = 0 if capacity is None else capacity - sum(lengths)
+        if spare < 0:
+            raise ValueError(f"Ragged.from_list: capacity is {capacity}, but the arrays have {sum(lengths)} rows")
+        values = numpy.concatenate([*typed.values(), numpy.zeros((spare, *like.shape[1:]), like.dtype)])
+        if values.dtype == np.int64 and not jax.config.read("jax_enable_x64"):
+            values = as_index(values)
+        return cls(jnp.asarray(values), jnp.asarray(np.cumsum([0, *lengths], dtype=np.int32)), max(lengths, default=0))
+
+    def to_list(self) -> list[jax.Array]:
+        """The sequences, without the spare rows. Needs concrete offsets."""
+        offsets = np.asarray(self.offsets).tolist()
+        return [jax.lax.dynamic_slice_in_dim(self.values, a, b - a) for a, b in zip(offsets, offsets[1:], strict=False)]
+
+    @property
+    def lengths(self) -> jax.Array:
+        """`[B]`."""
+        return jnp.diff(self.offsets)
+
+    @property
+    def segment_ids(self) -> jax.Array:
+        """`[T]`: the sequence of each row; `B` in spare rows."""
+        return locate_rows(self.offsets, self.values.shape[0])[0]
+
+    @property
+    def position_ids(self) -> jax.Array:
+        """`[T]`: the place of each row in its sequence; 0 in spare rows."""
+        return locate_rows(self.offsets, self.values.shape[0])[1]
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("values", "offsets")], self.max_len
+
+    @classmethod
+    def tree_unflatten(cls, max_len: int, leaves: Sequence[Any]) -> "Ragged":
+        ragged = object.__new__(cls)  # skips the checks: transformations put stacks and placeholders here
+        ragged.__dict__.update(values=leaves[0], offsets=leaves[1], max_len=max_len)
+        return ragged
+
+
+def locate_rows(offsets: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+    """The sequence and the position of each packed row: `B` and 0 for a spare one."""
+    offsets, row = jnp.asarray(offsets, jnp.int32), jnp.arange(rows, dtype=jnp.int32)
+    segments = jnp.searchsorted(offsets[1:], row, side="right", method="scan_unrolled").astype(jnp.int32)
+    return segments, jnp.where(segments < len(offsets) - 1, row - offsets[segments], 0)
+
+
+def take_rows(source: jax.Array, index: jax.Array, real: Any, fill: Any = 0) -> jax.Array:
+    """`source[index]` where `real` holds and the index is in range, and `fill` elsewhere."""
+    real = real & (index >= 0) & (index < len(source))
+    if not source.size:
+        return jnp.full((*index.shape, *source.shape[1:]), fill, source.dtype)
+    real = real.reshape(real.shape + (1,) * (source.ndim - 1))
+    return jnp.where(real, jnp.take(source, index, axis=0, mode="clip"), jnp.asarray(fill, source.dtype))
+
+
+def pad_rows(values: jax.Array, offsets: jax.Array, length: int, fill: Any = 0) -> jax.Array:
+    """Packed `[T, ...]` as padded `[B, length, ...]`."""
+    index = offsets[:-1, None] + jnp.arange(length, dtype=offsets.dtype)
+    return take_rows(values, index, index < offsets[1:, None], fill)
+
+
+def pack_rows(padded: jax.Array, offsets: jax.Array, rows: int) -> jax.Array:
+    """Padded `[B, S, ...]` as packed `[rows, ...]`, with zeros in the spare rows."""
+    (batch, length, *rest), (segments, positions) = padded.shape, locate_rows(offsets, rows)
+    real = (segments < batch) & (positions >= 0) & (positions < length)
+    return take_rows(padded.reshape(batch * length, *rest), segments * length + positions, real)

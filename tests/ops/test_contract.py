@@ -1,0 +1,218 @@
+"""One contract for every op, against independent float64 oracles, on the default device."""
+
+import functools
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+
+import jax_ops
+from jax_ops._core import extension
+from tests.ops.cases import SPECS
+from tests.ops.spec import is_float
+
+PLATFORM = "cuda" if jax.default_backend() == "gpu" else "cpu"
+WITHOUT_TWIN = {"alibi_slopes", "optional_arg", "seq_limit_len"}
+
+
+def table(rows_of):
+    rows = [(spec, *row) for spec in SPECS for row in rows_of(spec)]
+    return [pytest.param(*row, id="-".join([row[0].name, *row[1:]])) for row in rows]
+
+
+def transformed(spec):
+    return [(case,) for case in spec.transformed or list(spec.cases)[:1]]
+
+
+def bound(spec, args, implementation):
+    """The op as a function from flat arrays to flat results."""
+    return lambda *arrays: jax.tree.leaves(args.apply(spec.op, arrays, implementation=implementation))
+
+
+def fastest(spec, args):
+    return bound(spec, args, "kernel" if spec.has_kernel(PLATFORM, args.arrays) else None)
+
+
+def oracle(spec, args, arrays):
+    with np.errstate(all="ignore"):
+        results = args.apply(spec.oracle, [x.astype(np.float64) if is_float(x) else x for x in arrays])
+    return [np.asarray(result) for result in jax.tree.leaves(results)]
+
+
+def calls_handler(spec, lowered):
+    return re.search(rf"custom_call @{extension.target(spec.handler or spec.name)}\b", lowered.as_text())
+
+
+def assert_close(results, expected, tolerance, plain=None):
+    """16-bit results may be off by twice what plain jnp is, or by the rounding of the largest value."""
+    for i, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        result, wanted = np.asarray(result), np.asarray(wanted)
+        assert result.shape == wanted.shape
+        if not is_float(result):
+            np.testing.assert_array_equal(result, wanted)
+            continue
+        wanted = wanted.astype(np.float64)
+        largest = lambda x: np.abs(x[np.isfinite(x)]).max(initial=0)
+        allowed = max(tolerance, float(jnp.finfo(result.dtype).eps) / 2) * largest(wanted)
+        if plain is not None and any(is_float(x) and x.dtype.itemsize == 2 for x in plain):
+            allowed = max(allowed, 2 * largest(np.asarray(plain[i]).astype(np.float64) - wanted))
+        np.testing.assert_allclose(result.astype(np.float64), wanted, rtol=0, atol=allowed, err_msg=f"result {i}")
+
+
+@pytest.mark.parametrize("spec, case, dtype", table(lambda s: [(c, t) for c in s.cases for t in s.dtypes]))
+def test_equals_oracle(spec, case, dtype):
+    args = spec.draw(case, dtype)
+    expected = oracle(spec, args, args.arrays)
+    plain = bound(spec, args, "reference")(*args.arrays)
+    assert_close(plain, expected, spec.tolerance if dtype == "float32" else 2 * float(jnp.finfo(dtype).eps))
+
+    kernel = jax.jit(bound(spec, args, "kernel"))
+    if not spec.has_kernel(PLATFORM, args.arrays):
+        with pytest.raises(NotImplementedError, match=spec.name):
+            kernel.lower(*args.arrays)
+        return assert_close(bound(spec, args, None)(*args.arrays), expected, spec.tolerance, plain)
+    lowered = kernel.lower(*args.arrays)
+    assert calls_handler(spec, lowered) or not any(x.size for x in expected)
+    compiled = lowered.compile()
+    results = compiled(*args.arrays)
+    assert [x.dtype for x in results] == [x.dtype for x in plain]
+    assert_close(results, expected, spec.tolerance, plain)
+    assert [np.asarray(x).tobytes() for x in compiled(*args.arrays)] == [np.asarray(x).tobytes() for x in results]
+
+
+@pytest.mark.parametrize("spec, case", table(transformed))
+def test_eager_default_and_lowerings(spec, case):
+    args = spec.draw(case, spec.dtypes[0])
+    assert_close(bound(spec, args, None)(*args.arrays), oracle(spec, args, args.arrays), spec.tolerance)
+    assert "custom_call @jax_ops" not in jax.jit(bound(spec, args, "reference")).lower(*args.arrays).as_text()
+    args = spec.draw(case, spec.dtypes[-1])
+    if "cuda" in extension.PLATFORMS and spec.has_kernel("cuda", args.arrays):
+        traced = jax.jit(bound(spec, args, "kernel")).trace(*args.arrays)
+        assert calls_handler(spec, traced.lower(lowering_platforms=("cuda",)))
+
+
+@pytest.mark.parametrize("mapped", ["all", "first", "last float"])
+@pytest.mark.parametrize("spec, case", table(transformed))
+def test_vmap_equals_loop(spec, case, mapped):
+    args = spec.draw(case, spec.dtypes[0])
+    floats = [i for i, x in enumerate(args.arrays) if is_float(x)] or [len(args.arrays) - 1]
+    chosen = {"all": range(len(args.arrays)), "first": [0], "last float": floats[-1:]}[mapped]
+    vary = lambda x, step: (x * (1 + step / 4)).astype(x.dtype) if is_float(x) else x
+    steps = [[vary(x, step) if i in chosen else x for i, x in enumerate(args.arrays)] for step in range(3)]
+    axes = [min(1, x.ndim) if i in chosen else None for i, x in enumerate(args.arrays)]
+    stacked = [xs[0] if axis is None else np.stack(xs, axis) for *xs, axis in zip(*steps, axes, strict=True)]
+    expected = [np.stack(xs) for xs in zip(*(oracle(spec, args, step) for step in steps), strict=True)]
+
+    function = jax.vmap(fastest(spec, args), axes)
+    assert_close(jax.jit(function)(*stacked), expected, spec.tolerance)
+    if mapped == "all":
+        nothing = [x.take([], axis) for x, axis in zip(stacked, axes, strict=True)]
+        assert [x.shape for x in jax.jit(function)(*nothing)] == [(0, *x.shape[1:]) for x in expected]
+
+
+class Differentiable:
+    """A case as a function from its float operands to its float results."""
+
+    def __init__(self, spec, case, dtype):
+        self.spec, self.args = spec, spec.draw(case, dtype)
+        self.primals = [x for x in self.args.arrays if is_float(x)]
+        self.rng = np.random.default_rng(0)
+
+    def of_floats(self, function):
+        def call(*floats):
+            floats = iter(floats)
+            results = function(*(next(floats) if is_float(x) else x for x in self.args.arrays))
+            return [x for x in results if is_float(x)]
+
+        return call
+
+    def random_like(self, arrays):
+        return [self.rng.standard_normal(x.shape).astype(x.dtype) for x in arrays]
+
+    def oracle_jvp(self, tangents, step=1e-6):
+        function = self.of_floats(lambda *arrays: oracle(self.spec, self.args, arrays))
+        moved = lambda by: function(
+            *(x.astype(np.float64) + by * t for x, t in zip(self.primals, tangents, strict=True))
+        )
+        return [(a - b) / (2 * step) for a, b in zip(moved(np.float64(step)), moved(np.float64(-step)), strict=True)]
+
+    def gradients(self, function, primals, cotangents):
+        pull_back = lambda primals, cotangents: jax.vjp(self.of_floats(function), *primals)[1](cotangents)
+        return jax.jit(pull_back).lower(primals, cotangents), (primals, cotangents)
+
+
+def takes_floats(spec):
+    return [row for row in transformed(spec) if any(map(is_float, spec.draw(*row, "float32").arrays))]
+
+
+@pytest.mark.parametrize("spec, case", table(takes_floats))
+def test_jvp_and_grad_equal_finite_differences(spec, case):
+    problem = Differentiable(spec, case, "float32")
+    function, tangents = fastest(spec, problem.args), problem.random_like(problem.primals)
+    results, pushed = jax.jit(functools.partial(jax.jvp, problem.of_floats(function)))(problem.primals, tangents)
+    # Where padding is passed through as NaN, the oracle has no derivative to compare with.
+    pushed = [np.where(np.isfinite(x), t, np.nan) for x, t in zip(results, pushed, strict=True)]
+    assert_close(pushed, problem.oracle_jvp(tangents), 1e-4)
+
+    cotangents = [np.where(np.isfinite(x), c, 0) for x, c in zip(results, problem.random_like(results), strict=True)]
+    lowered, operands = problem.gradients(function, problem.primals, cotangents)
+    for i, gradient in enumerate(map(np.asarray, lowered.compile()(*operands))):
+        assert not gradient[np.isnan(problem.primals[i])].any(), f"gradient {i} is not zero in the padding"
+        along = problem.oracle_jvp([t * (i == j) for j, t in enumerate(tangents)])
+        expected = sum(np.nansum(c * d) for c, d in zip(cotangents, along, strict=True))
+        terms = gradient.astype(np.float64) * tangents[i]
+        assert terms.sum() == pytest.approx(expected, abs=1e-4 * np.linalg.norm(terms) + 1e-6), f"gradient {i}"
+
+
+@pytest.mark.parametrize("spec, case, dtype", table(lambda s: [(c, t) for c in s.backward for t in s.dtypes]))
+def test_backward_kernel_equals_float32_twin(spec, case, dtype):
+    """Element by element; the test above ties the twin's derivative to the oracle."""
+    problem = Differentiable(spec, case, dtype)
+    twin = bound(spec, problem.args, "reference")
+    cotangents = problem.random_like(jax.eval_shape(problem.of_floats(twin), *problem.primals))
+    widen = lambda arrays: [x.astype(np.float32) for x in arrays]
+    run = lambda lowered, operands: lowered.compile()(*operands)
+    expected = run(*problem.gradients(twin, widen(problem.primals), widen(cotangents)))
+    plain = expected if dtype == "float32" else run(*problem.gradients(twin, problem.primals, cotangents))
+    lowered, operands = problem.gradients(bound(spec, problem.args, "kernel"), problem.primals, cotangents)
+    assert re.search(r"custom_call @jax_ops_\w+_backward", lowered.as_text())
+    assert_close(run(lowered, operands), expected, 10 * spec.tolerance, plain)
+
+
+@pytest.mark.parametrize("spec, message", table(lambda s: [(m,) for m in s.wrong_values]))
+def test_wrong_value(spec, message):
+    args = spec.draw(message, spec.dtypes[-1])
+    function = fastest(spec, args)
+    with pytest.raises(ValueError, match=f"{spec.name}: .*{message}"):
+        function(*args.arrays)
+    # The kernel runs on the wrong values here, which is what the sanitizer watches.
+    error, _ = jax.block_until_ready(jax.jit(checkify.checkify(function))(*args.arrays))
+    assert re.search(message, error.get())
+
+
+@pytest.mark.parametrize("spec, message", table(lambda s: [(m,) for m in s.wrong_types]))
+def test_wrong_shape_or_type(spec, message):
+    args = spec.draw(message, "bfloat16")
+    for implementation in (None, "reference"):
+        with pytest.raises((TypeError, ValueError), match=f"{spec.name}: .*{message}"):
+            jax.eval_shape(bound(spec, args, implementation), *args.arrays)
+
+
+def exported_ops():
+    functions = {name: getattr(jax_ops, name) for name in jax_ops.__all__ if not name.startswith("ref_")}
+    return [name for name, f in functions.items() if inspect.isfunction(f) and f.__module__.startswith("jax_ops.ops")]
+
+
+@pytest.mark.parametrize("name", exported_ops())
+def test_exported_op_has_twin_cases_and_docstring(name):
+    op = getattr(jax_ops, name)
+    assert op.__doc__
+    if name not in WITHOUT_TWIN:
+        assert f"ref_{name}" in jax_ops.__all__
+        twin_parameters = inspect.signature(getattr(jax_ops, f"ref_{name}")).parameters
+        assert [*twin_parameters, "implementation"] == list(inspect.signature(op).parameters)
+        assert any(spec.op is op and spec.cases for spec in SPECS)
