@@ -1,0 +1,1 @@
+"""Our ops and models beside their peers, on one GPU: `python -m benchmarks --help`."""

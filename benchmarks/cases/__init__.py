@@ -1,0 +1,1 @@
+"""Every module here that defines `rows()` is found by the runner. See ../README.md."""

@@ -1,0 +1,46 @@
+"""Our side of the encoder cases: all of `Bert`'s layers, on packed hidden states."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.harness import ENCODERS, TEXTS, Encoder, Row, Timer, Workload
+from benchmarks.harness.jax_side import call_timer, offsets, rand
+from jax_ops import Ragged
+
+
+def rows() -> Iterator[Row]:
+    for model, encoder in ENCODERS.items():
+        for name, workload in TEXTS.items():
+            yield Row(f"encoder/{model}/{name}/jax_ops", _layers, encoder, workload)
+
+
+def random_bert(encoder: Encoder) -> Any:
+    """A bfloat16 `Bert` with weights like the peers': no bias is zero, and no gain is one."""
+    from flax import nnx
+
+    from jax_ops.models import Bert
+
+    config = {
+        "num_hidden_layers": encoder.depth,
+        "hidden_size": encoder.hidden,
+        "num_attention_heads": encoder.heads,
+        "intermediate_size": 4 * encoder.hidden,
+        "initializer_range": 0.03,
+    }
+    model = Bert(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
+    return jax.tree.map(lambda weight: weight + rand(*weight.shape, scale=0.03) if weight.ndim == 1 else weight, model)
+
+
+def _layers(encoder: Encoder, workload: Workload) -> Timer:
+    weights, structure = jax.tree.flatten(random_bert(encoder))  # once, as `jax_ops.load` does
+
+    def run(weights: list[jax.Array], x: jax.Array, offsets: jax.Array, implementation: Any = None) -> jax.Array:
+        model = jax.tree.unflatten(structure, weights)
+        return model.run_layers(Ragged(x, offsets, workload.max_len), implementation=implementation).values
+
+    args = weights, rand(sum(workload.lengths), encoder.hidden), offsets(workload.lengths)
+    return call_timer(run, *args, twin=functools.partial(run, implementation="reference"))

@@ -1,0 +1,131 @@
+"""Random data and timers for rows written in JAX."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.harness.timing import Run, Timer, calls_in_a_run, input_sets
+
+_seeds = itertools.count()
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _normal(seed: int, scale: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
+
+
+def rand(*shape: int, scale: float = 1.0, dtype: Any = jnp.bfloat16) -> jax.Array:
+    """Fresh normal values, made on the device."""
+    return _normal(next(_seeds), scale, shape, dtype)
+
+
+def offsets(lengths: Sequence[int]) -> jax.Array:
+    return jnp.asarray(np.cumsum([0, *lengths], dtype=np.int32))
+
+
+def repeat(function: Callable[[], Any]) -> Run:
+    """For a `Timer` of one's own: `function` starts JAX work and returns its arrays."""
+
+    def run(times: int) -> None:
+        for _ in range(times):
+            result = function()
+        jax.block_until_ready(result)
+
+    return run
+
+
+def call_timer(
+    function: Callable[..., Any], *args: Any, twin: Callable[..., Any] | None = None, tolerance: float = 0.06
+) -> Timer:
+    """The wall-clock time of `jit(function)(*args)`, dispatch included: for whole models."""
+    jitted = jax.jit(function)
+    result = jax.block_until_ready(jitted(*args))
+    return Timer(lambda: repeat(lambda: jitted(*args)), facts=_check(result, twin, args, tolerance) if twin else {})
+
+
+def op_timer(
+    function: Callable[..., Any],
+    make_args: Callable[[], Sequence[Any]],
+    *,
+    shared: Sequence[Any] = (),
+    donate: Mapping[int, int] | None = None,
+    twin: Callable[..., Any] | None = None,
+    tolerance: float = 2**-6,
+    calls: int | None = None,
+    facts: Mapping[str, Any] | None = None,
+) -> Timer:
+    """The device time of `function(*make_args(), *shared)`, from many calls in one program on rotating inputs.
+
+    Args:
+        make_args: Makes one set of arrays, or pytrees of arrays, on the device.
+        shared: Arguments that every call reads, such as weights.
+        donate: The arguments that results are written into, as `{argument position: result position}`.
+        twin: What the result must equal, to within `tolerance` times its largest value.
+        calls: How many calls the program holds. Give a small number for an op that is slow to compile.
+    """
+    donate, args = donate or {}, make_args()
+    checked = _check(jax.jit(function)(*args, *shared), twin, (*args, *shared), tolerance) if twin else {}
+    calls = calls or calls_in_a_run(_nbytes((args, shared, jax.eval_shape(function, *args, *shared))))
+    sets = min(calls, input_sets(_nbytes(args)))
+    program = jax.jit(functools.partial(_many_calls, function, donate), donate_argnums=0)
+
+    def load() -> Run:
+        inputs = [dict(enumerate([*make_args(), *shared])) for _ in range(sets)]
+        buffers = [{i: jax.tree.map(jnp.copy, arguments.pop(i)) for i in donate} for arguments in inputs]
+        # Each call has parameters of its own, so XLA cannot see that they repeat and merge the calls.
+        inputs = [inputs[call % sets] for call in range(calls)]
+
+        def step() -> jax.Array:
+            nonlocal buffers
+            buffers, witness = program(buffers, inputs)
+            return witness
+
+        return repeat(step)
+
+    del args
+    load()(1)
+    return Timer(load, calls, facts={**(facts or {}), **checked})
+
+
+def _many_calls(
+    function: Callable[..., Any], donate: Mapping[int, int], buffers: list[Any], inputs: list[dict[int, Any]]
+) -> tuple[list[Any], jax.Array]:
+    buffers, fresh = list(buffers), []
+    for call, arguments in enumerate(inputs):
+        arguments = arguments | buffers[call % len(buffers)]
+        # The barrier makes XLA compute the whole result, though one value of it is all that is read.
+        results = jax.lax.optimization_barrier(function(*(arguments[i] for i in range(len(arguments)))))
+        results = results if isinstance(results, tuple) else (results,)
+        buffers[call % len(buffers)] = {argument: results[result] for argument, result in donate.items()}
+        fresh += jax.tree.leaves([result for i, result in enumerate(results) if i not in donate.values()])
+    corners = [x[(0,) * x.ndim].astype(jnp.float32) for x in fresh if x.size]
+    return buffers, functools.reduce(operator.add, corners, jnp.zeros(()))
+
+
+def _nbytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _check(result: Any, twin: Callable[..., Any], args: Sequence[Any], tolerance: float) -> dict[str, Any]:
+    def largest_difference(result: Any, *args: Any) -> jax.Array:
+        return jnp.array(jax.tree.leaves(jax.tree.map(_relative_difference, result, twin(*args)))).max()
+
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # it runs once: compile quickly
+    difference = float(jax.jit(largest_difference, compiler_options=untuned)(result, *args))
+    if difference <= tolerance:
+        return {"off_twin": round(difference, 4)}
+    return {"error": f"differs from the twin by {difference:.3g} of its largest value; {tolerance:.3g} is allowed"}
+
+
+def _relative_difference(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(expected.dtype, jnp.floating):
+        return jnp.any(actual != expected).astype(jnp.float32)
+    actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
+    difference = jnp.where(actual == expected, 0, jnp.nan_to_num(abs(actual - expected), nan=jnp.inf))
+    return difference.max(initial=0) / abs(expected).max(initial=1e-30, where=abs(expected) < 1e30)

@@ -1,0 +1,75 @@
+"""Finding the rows, and choosing among them."""
+
+import dataclasses
+import importlib
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from benchmarks import cases, compare
+from benchmarks.harness.timing import Timer
+
+
+class Row:
+    """One side of one case. `prepare(*args, **kwargs)` runs in a worker: it compiles, checks and warms up."""
+
+    def __init__(self, name: str, prepare: Callable[..., Timer], *args: object, **kwargs: object) -> None:
+        self.name, self.prepare = name, lambda: prepare(*args, **kwargs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Address:
+    """Where a worker finds a row."""
+
+    module: str
+    name: str
+
+    @property
+    def case(self) -> str:
+        return self.name.rpartition("/")[0]
+
+    @property
+    def who(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @property
+    def is_torch(self) -> bool:
+        return self.module.endswith("_torch")
+
+    def row(self) -> Row:
+        return next(row for row in importlib.import_module(self.module).rows() if row.name == self.name)
+
+
+def discover(torch: bool = True) -> list[Address]:
+    addresses = []
+    for module in pkgutil.iter_modules(cases.__path__, f"{cases.__name__}."):
+        if torch or not module.name.endswith("_torch"):
+            try:
+                rows = getattr(importlib.import_module(module.name), "rows", list)()
+                addresses += [Address(module.name, row.name) for row in rows]
+            except Exception as error:  # most often a peer's library is not installed; the others can still run
+                print(f"leaving out {module.name}: {error!r}", file=sys.stderr)
+    return addresses
+
+
+def _globs(patterns: Iterable[str]) -> list[str]:
+    """Target groups become their cases, and braces their alternatives."""
+    globs: list[str] = []
+    for pattern in patterns:
+        for member in [f"{case}/*" for case in compare.TARGETS.get(pattern, ())] or [pattern]:
+            globs += compare.expand(member)
+    return globs
+
+
+def select(addresses: Sequence[Address], patterns: Sequence[str], skip: Sequence[str], strong: bool) -> list[Address]:
+    """The rows that match a pattern and no skip, those of one case together, and the slow compiles first."""
+    wanted, unwanted = _globs(patterns or ["*"]), _globs(skip)
+    by_case: dict[str, list[Address]] = {}
+    for address in addresses:
+        matches = lambda globs, name=address.name: any(fnmatchcase(name, glob) for glob in globs)
+        is_weak = address.who not in compare.needed(address.case)
+        if matches(wanted) and not matches(unwanted) and not (strong and is_weak):
+            by_case.setdefault(address.case, []).append(address)
+    ordered = sorted(by_case.values(), key=lambda sides: not any("compiled" in side.who for side in sides))
+    return [address for sides in ordered for address in sides]

@@ -1,0 +1,39 @@
+"""The sizes that all sides of a case share."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+SMOKE = "BENCHMARKS_SMOKE" in os.environ
+
+
+def sized(real: T, tiny: T) -> T:
+    """`tiny` in a smoke run, which only shows that the code works, and `real` otherwise."""
+    return tiny if SMOKE else real
+
+
+class Workload(NamedTuple):
+    lengths: list[int]
+    max_len: int
+
+
+class Encoder(NamedTuple):
+    depth: int
+    hidden: int
+    heads: int
+
+
+WORKLOADS = {
+    name: sized(Workload(**fields), Workload([1 + length % 16 for length in fields["lengths"][:3]], 16))
+    for name, fields in json.loads((Path(__file__).parents[1] / "workloads.json").read_text()).items()
+}
+TEXTS = {name: workload for name, workload in WORKLOADS.items() if name != "decode"}
+ENCODERS = {
+    "bert-base": sized(Encoder(12, 768, 12), Encoder(2, 128, 2)),
+    "minilm": sized(Encoder(6, 384, 12), Encoder(1, 64, 2)),
+}
+TOKENS = sized(16384, 16)  # rows in the add-norm and linear cases
+ATTENTION_HEADS = sized(12, 2)

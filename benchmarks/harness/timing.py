@@ -1,0 +1,59 @@
+"""The one timing loop that every side goes through."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.harness.sizes import sized
+
+Run = Callable[[int], None]  # starts the work that many times, then waits for the device
+
+L2_BYTES = 50 << 20
+
+
+@dataclasses.dataclass
+class Timer:
+    """A compiled and warm row, waiting for its turn on the GPU.
+
+    Attributes:
+        load: Puts the data on the device and returns the work. The data goes when the result is dropped.
+        calls: How many calls, or steps, one run holds.
+        baseline: Like `load`, for work whose time is subtracted first.
+        facts: More fields for the result line. With an "error" among them, the time does not count.
+    """
+
+    load: Callable[[], Run]
+    calls: int = 1
+    baseline: Callable[[], Run] | None = None
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def microseconds(self) -> float:
+        seconds = _median_seconds(self.load()) - (_median_seconds(self.baseline()) if self.baseline else 0)
+        return round(seconds * 1e6 / self.calls, 1)
+
+
+def _seconds(run: Run, repeats: int) -> float:
+    start = time.perf_counter()
+    run(repeats)
+    return (time.perf_counter() - start) / repeats
+
+
+def _median_seconds(run: Run) -> float:
+    """Seven samples of ten runs each; fewer where one run is so long that its start does not matter."""
+    run(1)
+    estimate = _seconds(run, 2)
+    repeats, samples = max(1, min(10, int(0.12 / estimate))), 7 if estimate < 0.12 else 3
+    return statistics.median(_seconds(run, repeats) for _ in range(sized(samples, 1)))
+
+
+def input_sets(input_bytes: int) -> int:
+    """How many inputs an op case rotates through, so that none is still in the L2 cache when its turn comes."""
+    return sized(max(2, min(8, math.ceil(6 * L2_BYTES / max(1, input_bytes)))), 2)
+
+
+def calls_in_a_run(bytes_moved: int) -> int:
+    """Enough calls of an op in one program for about a millisecond of device work, which hides the host's."""
+    return sized(max(8, min(64, (3 << 30) // max(1, bytes_moved))), 4)
