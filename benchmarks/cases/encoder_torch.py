@@ -46,6 +46,7 @@ def packed_encoder(
     return x
 
 
+@torch.inference_mode()  # or the first layer, whose input alone is an ordinary tensor, is compiled apart
 def _packed(encoder: Encoder, workload: Workload) -> Timer:
     layers, tail = [layer_weights(encoder.hidden) for _ in range(encoder.depth)], compiled(after_attention)
     x, cu = rand(sum(workload.lengths), encoder.hidden), offsets(workload.lengths)
