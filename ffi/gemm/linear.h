@@ -1,0 +1,24 @@
+// out = norm(activation(input @ weight.T + bias) + residual), where every step but the product is optional.
+#pragma once
+
+#include "common/devices.h"
+#include "common/tensor.h"
+
+namespace jax_ops {
+
+enum class Activation { kNone, kRelu, kGelu, kGeluTanh };
+
+struct Linear {
+  Tensor input, weight, bias;  // [..., k], [n, k], [n]
+  Tensor out;                  // [..., n]
+  Activation activation = Activation::kNone;
+  Tensor pre_activation;  // a second result, for the backward pass: input @ weight.T + bias
+  Tensor residual;        // never together with an activation; may be `out` itself
+  Tensor norm_weight, norm_bias;
+  float epsilon = 0;
+};
+
+void Run(const Cpu& cpu, const Linear& op);
+void Run(const Cuda& cuda, const Linear& op);
+
+}  // namespace jax_ops
