@@ -14,4 +14,5 @@ NB_MODULE(_extension, m) {
     return handlers;
   });
   m.def("poison_results", &jax_ops::PoisonResults);
+  m.def("limit_capability", &jax_ops::LimitCapability);
 }

@@ -56,7 +56,6 @@ struct Attention {
   Heads q, k, v, out;
   Offsets queries, keys;
   int heads, group, head_size;  // `group` query heads share a key/value head
-  int max_queries, max_keys;    // in one sequence: a hint for choosing kernels, never trusted for bounds
   float scale;
   bool causal;
   Tensor slopes;
@@ -64,6 +63,7 @@ struct Attention {
   // If set, receives [heads, query rows]: the natural log of each softmax's denominator, with -inf where a
   // query sees no key. Spare rows hold -inf too.
   float* log_sum_exp = nullptr;
+  Tensor schedule;  // on CUDA; see schedule.h
 };
 
 void Run(const Cpu& cpu, const Attention& op);

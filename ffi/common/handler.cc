@@ -2,6 +2,7 @@
 #include "common/handler.h"
 
 #include <atomic>
+#include <limits>
 #include <memory>
 
 #include "xla/ffi/api/ffi.h"
@@ -12,6 +13,7 @@ namespace {
 namespace ffi = xla::ffi;
 
 std::atomic<bool> poison_results = false;
+std::atomic<int> capability_limit = std::numeric_limits<int>::max();
 
 Type TypeOf(ffi::DataType type) {
   switch (type) {
@@ -99,11 +101,10 @@ std::vector<Handler>& Registry() {
 }
 
 void PoisonResults(bool enabled) { poison_results = enabled; }
+void LimitCapability(int capability) { capability_limit = capability; }
 
 int64_t Call::integer(std::string_view name) const { return Attribute<int64_t>(attributes, name); }
-float Call::real(std::string_view name) const {
-  return static_cast<float>(Attribute<double>(attributes, name));
-}
+double Call::precise(std::string_view name) const { return Attribute<double>(attributes, name); }
 bool Call::flag(std::string_view name) const { return Attribute<bool>(attributes, name); }
 std::string_view Call::text(std::string_view name) const {
   return Attribute<std::string_view>(attributes, name);
@@ -118,7 +119,11 @@ Bound Bind(const char* name, Body<Cpu> body) {
 
 #if JAX_OPS_CUDA
 Bound Bind(const char* name, Body<Cuda> body) {
-  return BindWith<ffi::PlatformStream<CUstream_st*>>(name, body, Cuda::On);
+  return BindWith<ffi::PlatformStream<CUstream_st*>>(name, body, [](CUstream_st* stream) {
+    Cuda cuda = Cuda::On(stream);
+    cuda.capability = std::min<int>(cuda.capability, capability_limit);
+    return cuda;
+  });
 }
 #endif
 

@@ -34,7 +34,8 @@ struct Call {
   Tensor result() const { return results<1>()[0]; }
 
   int64_t integer(std::string_view name) const;
-  float real(std::string_view name) const;
+  float real(std::string_view name) const { return static_cast<float>(precise(name)); }
+  double precise(std::string_view name) const;
   bool flag(std::string_view name) const;
   std::string_view text(std::string_view name) const;
 

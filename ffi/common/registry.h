@@ -18,5 +18,7 @@ std::vector<Handler>& Registry();
 
 // For tests: fills results with NaN bits before each handler runs, so that an unwritten element shows.
 void PoisonResults(bool enabled);
+// For tests: makes a newer GPU run the kernels of an older one.
+void LimitCapability(int capability);
 
 }  // namespace jax_ops

@@ -37,5 +37,9 @@ class Call:
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(self.op.reference(*self.operands(arrays), **self.attrs))
 
+    def unfused(self, *arrays: jax.Array) -> list[jax.Array]:
+        assert self.op.unfused
+        return jax.tree.leaves(self.op.unfused(*self.operands(arrays), **self.attrs))
+
     def bind(self, *arrays: jax.Array) -> list[jax.Array]:
         return self.op.primitive.bind(*arrays, call=self)

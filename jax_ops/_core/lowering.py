@@ -25,7 +25,7 @@ def register(primitive: Primitive) -> None:
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     problem = call.problem(ctx.avals_in)
-    function: Any = call.reference
+    function: Any = call.unfused if call.op.unfused else call.reference
     if _takes_kernel(call, problem, platform):
         kernel = functools.partial(_custom_call, call, platform)
         function = sharding.partitioned(kernel, call, problem, ctx.module_context.axis_context)
@@ -74,8 +74,24 @@ def _custom_call(call: Call, platform: str, *arrays: jax.Array) -> list[jax.Arra
         for position, slot in enumerate(problem.operands)
         if slot.term.name in op.aliases
     }
-    workspace = [jax.ShapeDtypeStruct((max(1, op.workspace(problem, platform)),), jnp.uint8)] if op.workspace else []
-    given = "".join("01"[x is not None] for x in jax.tree.leaves(call.operands(arrays), is_leaf=lambda x: x is None))
-    attrs = {name: value for name, value in call.attr_items if value is not None}
-    handler = jax.ffi.ffi_call(extension.target(op.name), results + workspace, input_output_aliases=aliases)
-    return list(handler(*arrays, given=given, has_workspace=bool(workspace), **attrs))[: len(results)]
+    workspace = op.workspace(problem, platform) if op.workspace else None
+    operands = [*call.operands(arrays), *op.prepare(platform, *call.operands(arrays))]
+    return call_handler(op.name, results, operands, call.attrs, aliases, workspace)
+
+
+def call_handler(
+    name: str,
+    results: list[jax.ShapeDtypeStruct],
+    operands: list[Any],
+    attrs: dict[str, Any],
+    aliases: dict[int, int] | None = None,
+    workspace_bytes: int | None = None,
+) -> list[jax.Array]:
+    """The custom call in the form that `Decode` in ffi/common/handler.cc reads."""
+    given = "".join("01"[x is not None] for x in jax.tree.leaves(operands, is_leaf=lambda x: x is None))
+    workspace = [] if workspace_bytes is None else [jax.ShapeDtypeStruct((max(1, workspace_bytes),), jnp.uint8)]
+    attrs = {name: value for name, value in attrs.items() if value is not None}
+    handler = jax.ffi.ffi_call(extension.target(name), results + workspace, input_output_aliases=aliases)
+    return list(handler(*jax.tree.leaves(operands), given=given, has_workspace=bool(workspace), **attrs))[
+        : len(results)
+    ]

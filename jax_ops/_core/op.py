@@ -30,6 +30,10 @@ class Op:
         workspace: The bytes of scratch memory that the handler needs on a platform.
         unsupported: Why there is no kernel for a problem on a platform, or None if there is one.
         prefer_reference: Whether `implementation=None` takes the reference, because it measures faster.
+        unfused: The same steps as separate ops, called like the op. `implementation=None` takes them in place of
+            the reference, and they give the derivative unless `define_vjp` does.
+        prepare: Makes further operands for the handler, from the platform and the op's operands. XLA computes
+            equal ones once, however many calls need them.
         label: The public op to name in errors, where that is not `name`.
     """
 
@@ -46,6 +50,8 @@ class Op:
         workspace: Callable[[Problem, str], int] | None = None,
         unsupported: Callable[[Problem, str], str | None] = lambda problem, platform: None,
         prefer_reference: Callable[[Problem, str], bool] = lambda problem, platform: False,
+        unfused: Callable[..., Any] | None = None,
+        prepare: Callable[..., Sequence[jax.Array | None]] = lambda platform, *operands: (),
         label: str | None = None,
     ) -> None:
         self.name, self.label, self.reference = name, label or name, reference
@@ -53,6 +59,7 @@ class Op:
         self.independent = [entry.split() for entry in independent]
         self.aliases, self.check, self.faults, self.workspace = aliases or {}, check, faults, workspace
         self.unsupported, self.prefer_reference = unsupported, prefer_reference
+        self.unfused, self.prepare = unfused, prepare
         self.vjp: derivatives.Vjp | None = None
 
         self.primitive = Primitive(name)

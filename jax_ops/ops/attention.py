@@ -1,5 +1,6 @@
 """Attention inside each sequence of a packed batch."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, Problem, twin
 from jax_ops._core.arguments import as_real, as_static
+from jax_ops._core.lowering import call_handler
 from jax_ops._core.values import wrong_offsets
-from jax_ops.ops.attention_reference import attend, attend_qkv
+from jax_ops.ops.attention_reference import attend, attend_qkv, attend_qkv_with_lse, attend_with_lse
 
 
 def check_head_groups(op_name: str, heads: int, kv_heads: int) -> None:
@@ -38,21 +40,33 @@ def _check(problem: Problem) -> None:
     check_head_groups("varlen_attention", problem["H"], problem["G"])
 
 
-_ATTENTION = Op(
-    "varlen_attention",
-    "q: Float[Tq H D], k: Float[Tk G D], v: Float[Tk G D], cu_seq_lens_q: Index[B+1], cu_seq_lens_k: Index[B+1],"
-    " alibi_slopes: Weight[H]?, dropout_seeds: U32[H]? -> Float[Tq H D]",
-    attend,
-    independent=["H G"],
-    check=_check,
-    faults=_faults,
-)
+def _schedule(platform: str, q: jax.Array, offsets_q: jax.Array, k: jax.Array, offsets_k: jax.Array) -> list[Any]:
+    """The work list of the CUDA kernels (ffi/attention/schedule.h). All layers of a model share one."""
+    if platform != "cuda":
+        return [None]
+    most_tiles = min(len(q), len(q) // 64 + len(offsets_q))
+    tiles = jax.ShapeDtypeStruct((1 + most_tiles, 8), jnp.int32)
+    return call_handler("attention_schedule", [tiles], [offsets_q, offsets_k], {"queries": len(q), "keys": len(k)})
 
-_ATTENTION_QKV = Op(
-    "varlen_attention_qkv",
-    "qkv: Float[T H+2*G D], cu_seq_lens: Index[B+1], alibi_slopes: Weight[H]?, dropout_seeds: U32[H]? -> Float[T H D]",
-    attend_qkv,
-    faults=_qkv_faults,
+
+_SPLIT_OPERANDS = (
+    "q: Float[Tq H D], k: Float[Tk G D], v: Float[Tk G D], cu_seq_lens_q: Index[B+1], cu_seq_lens_k: Index[B+1],"
+    " alibi_slopes: Weight[H]?, dropout_seeds: U32[H]?"
+)
+_FUSED_OPERANDS = "qkv: Float[T H+2*G D], cu_seq_lens: Index[B+1], alibi_slopes: Weight[H]?, dropout_seeds: U32[H]?"
+
+_split_op = functools.partial(
+    Op,
+    independent=["H G"],
+    prepare=lambda platform, q, k, v, offsets_q, offsets_k, *_: _schedule(platform, q, offsets_q, k, offsets_k),
+)
+_fused_op = functools.partial(Op, prepare=lambda platform, qkv, offsets, *_: _schedule(platform, *(qkv, offsets) * 2))
+
+_ATTENTION = _split_op("varlen_attention", f"{_SPLIT_OPERANDS} -> Float[Tq H D]", attend, check=_check, faults=_faults)
+_ATTENTION_QKV = _fused_op("varlen_attention_qkv", f"{_FUSED_OPERANDS} -> Float[T H D]", attend_qkv, faults=_qkv_faults)
+_WITH_LSE = _split_op("varlen_attention_with_lse", f"{_SPLIT_OPERANDS} -> Float[Tq H D], F32[H Tq]", attend_with_lse)
+_QKV_WITH_LSE = _fused_op(
+    "varlen_attention_qkv_with_lse", f"{_FUSED_OPERANDS} -> Float[T H D], F32[H T]", attend_qkv_with_lse
 )
 
 

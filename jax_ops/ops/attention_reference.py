@@ -33,7 +33,7 @@ def dropout_keeps(seeds: jax.Array, rows: jax.Array, keys: jax.Array, rate: floa
     return mix(row_seeds + keys.astype(jnp.uint32) * jnp.uint32(0x9E3779B9)) >> 8 >= int(rate * 2**24)
 
 
-def attend(
+def attend_with_lse(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -47,7 +47,8 @@ def attend(
     scale: float,
     causal: bool,
     dropout_rate: float,
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
+    """The result, and for the backward kernel the log of each softmax's denominator, `[H, Tq]`."""
     (rows, heads, _), group = q.shape, q.shape[1] // max(1, k.shape[1])
     q = pad_rows(q, offsets_q, min(max_seq_len_q, rows))
     k, v = (jnp.repeat(pad_rows(x, offsets_k, min(max_seq_len_k, len(x))), group, axis=2) for x in (k, v))
@@ -60,17 +61,27 @@ def attend(
     scores = scale * jnp.einsum("bqhd,bkhd->bhqk", q, k, **exact)
     if slopes is not None:
         scores -= slopes.astype(jnp.float32).reshape(heads, 1, 1) * abs(distance).astype(jnp.float32)
-    weights = masked_softmax(scores, (key < length_k) & (query < length_q) & ((distance >= 0) | (not causal)))
+    visible = (key < length_k) & (query < length_q) & ((distance >= 0) | (not causal))
+    weights = masked_softmax(scores, visible)
     if seeds is not None:
         keeps = dropout_keeps(seeds.reshape(heads, 1, 1), offsets_q[:-1, None, None, None] + query, key, dropout_rate)
         weights = jnp.where(keeps, weights / (1 - dropout_rate), 0)
-    return pack_rows(
-        jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v, **exact).astype(v.dtype), offsets_q, rows
-    )
+    out = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v, **exact).astype(v.dtype)
+    lse = jax.nn.logsumexp(jnp.where(visible, jax.lax.stop_gradient(scores), -jnp.inf), axis=-1)
+    return pack_rows(out, offsets_q, rows), pack_rows(lse.mT, offsets_q, rows, -jnp.inf).T
 
 
-def attend_qkv(
+def attend_qkv_with_lse(
     qkv: jax.Array, offsets: jax.Array, *extras: Any, H: int, G: int, max_seq_len: int, **attrs: Any
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
     q, k, v = jnp.split(qkv, [H, H + G], axis=1)
-    return attend(q, k, v, offsets, offsets, *extras, max_seq_len_q=max_seq_len, max_seq_len_k=max_seq_len, **attrs)
+    limits = {"max_seq_len_q": max_seq_len, "max_seq_len_k": max_seq_len}
+    return attend_with_lse(q, k, v, offsets, offsets, *extras, **limits | attrs)
+
+
+def attend(*operands: Any, **attrs: Any) -> jax.Array:
+    return attend_with_lse(*operands, **attrs)[0]
+
+
+def attend_qkv(*operands: Any, **attrs: Any) -> jax.Array:
+    return attend_qkv_with_lse(*operands, **attrs)[0]

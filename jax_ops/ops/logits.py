@@ -33,7 +33,7 @@ def bert_unpack_start_end_logits(
     """
     dtype = jnp.result_type(logits)
     if fill is None:
-        fill = jnp.finfo(dtype).min if jnp.issubdtype(dtype, jnp.inexact) else dtype != bool and jnp.iinfo(dtype).min
+        fill = jnp.iinfo(dtype).min if dtype.kind in "iu" else False if dtype.kind == "b" else jnp.finfo(dtype).min
     return _UNPACK(
         logits, cu_seq_lens, jnp.asarray(fill, dtype), max_seq_len=max_seq_len, implementation=implementation
     )

@@ -1,6 +1,7 @@
 """`Ragged`, the packed batch, and the jnp index arithmetic that references share."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ class Ragged:
     def to_list(self) -> list[jax.Array]:
         """The sequences, without the spare rows. Needs concrete offsets."""
         offsets = np.asarray(self.offsets).tolist()
-        return [jax.lax.dynamic_slice_in_dim(self.values, a, b - a) for a, b in zip(offsets, offsets[1:], strict=False)]
+        return [jax.lax.dynamic_slice_in_dim(self.values, a, b - a) for a, b in itertools.pairwise(offsets)]
 
     @property
     def lengths(self) -> jax.Array:
@@ -118,8 +119,8 @@ def pad_rows(values: jax.Array, offsets: jax.Array, length: int, fill: Any = 0) 
     return take_rows(values, index, index < offsets[1:, None], fill)
 
 
-def pack_rows(padded: jax.Array, offsets: jax.Array, rows: int) -> jax.Array:
-    """Padded `[B, S, ...]` as packed `[rows, ...]`, with zeros in the spare rows."""
+def pack_rows(padded: jax.Array, offsets: jax.Array, rows: int, fill: Any = 0) -> jax.Array:
+    """Padded `[B, S, ...]` as packed `[rows, ...]`, with `fill` in the spare rows."""
     (batch, length, *rest), (segments, positions) = padded.shape, locate_rows(offsets, rows)
     real = (segments < batch) & (positions >= 0) & (positions < length)
-    return take_rows(padded.reshape(batch * length, *rest), segments * length + positions, real)
+    return take_rows(padded.reshape(batch * length, *rest), segments * length + positions, real, fill)

@@ -70,7 +70,6 @@ SPECS = [
     Spec(
         jax_ops.varlen_attention,
         attention_oracle,
-        has_kernel=lambda platform, arrays: False,
         tolerance=5e-6,
         cases={
             "everything": cross([3, 0, 9, 4, 2], [5, 2, 6, 4, 0], 4, 2, 32, causal=True, alibi=True),
@@ -97,7 +96,6 @@ SPECS = [
     Spec(
         jax_ops.varlen_attention_qkv,
         qkv_oracle,
-        has_kernel=lambda platform, arrays: False,
         tolerance=5e-6,
         cases={
             "grouped causal": fused([6, 0, 11], 4, 2, 32, causal=True, alibi=True),

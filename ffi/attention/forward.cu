@@ -1,0 +1,19 @@
+// Chooses the forward kernel.
+#include "attention/forward.cuh"
+
+namespace jax_ops {
+
+void Run(const Cuda& cuda, const Attention& op) {
+  const bool aligned =
+      op.q.buffer.aligned() && op.k.buffer.aligned() && op.v.buffer.aligned() && op.out.buffer.aligned();
+  const bool is_small_head = op.head_size == 32 || op.head_size == 64;
+  if (op.q.buffer.type == Type::kFloat32 || !aligned || !(is_small_head || op.head_size == 128)) {
+    AttendExactly(cuda, op);
+  } else if (cuda.capability == 90 && is_small_head && HasPlainScores(op) && op.keys.capacity > 0) {
+    AttendOnHopper(cuda, op);
+  } else {
+    AttendWithMma(cuda, op);
+  }
+}
+
+}  // namespace jax_ops

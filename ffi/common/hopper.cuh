@@ -1,0 +1,268 @@
+// The Hopper toolkit: mbarriers, TMA, clusters and wgmma. For *_sm90.cu files only.
+#pragma once
+
+#include <cuda.h>
+
+#include <initializer_list>
+
+#include "common/launch.cuh"
+#include "common/mma.cuh"
+
+namespace jax_ops {
+
+inline constexpr int kWarpgroup = 128;
+
+// ---- Roles
+
+// The warp's index in a form that the compiler knows to be uniform, and keeps in uniform registers.
+__device__ inline int UniformWarp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+__device__ inline bool ElectOne() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+template <int kRegisters>
+__device__ inline void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ inline void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Swizzled tiles need 1024-byte alignment, which dynamic shared memory has in a kernel with no static one.
+template <class Storage>
+__device__ inline Storage* SharedStorage() {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return reinterpret_cast<Storage*>(dynamic_shared);
+}
+
+// ---- Clusters
+
+__device__ inline void SyncCluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Where `local` lies in the shared memory of the cluster's block `rank`.
+__device__ inline uint32_t RemoteAddress(const void* local, int rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(SharedAddress(local)), "r"(rank));
+  return address;
+}
+
+// ---- Barriers
+
+struct Barrier {
+  uint64_t state;
+
+  __device__ void Init(int arrivals) {
+    asm volatile(
+        "mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(SharedAddress(this)),
+        "r"(arrivals)
+        : "memory");
+  }
+  __device__ void Arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
+  __device__ void ArriveAt(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(RemoteAddress(this, rank)) : "memory");
+  }
+  // Arrives, and holds the phase open until `bytes` have landed.
+  __device__ void ArriveExpecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(SharedAddress(this)), "r"(bytes)
+                 : "memory");
+  }
+  __device__ void Await(int parity) {
+    asm volatile(
+        "{ .reg .pred p; retry: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra retry; }" ::"r"(
+            SharedAddress(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Stores four floats in another block's shared memory, and counts their bytes on that block's barrier.
+__device__ inline void Send(int rank, float4* to, float4 values, Barrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          RemoteAddress(to, rank)),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(RemoteAddress(&barrier, rank))
+      : "memory");
+}
+
+// The barriers of a circular buffer between one loading thread and its readers.
+template <int kStages>
+struct Ring {
+  Barrier full[kStages], empty[kStages];
+
+  struct Cursor {
+    int stage = 0, parity = 0;
+
+    __device__ void Advance() {
+      if (++stage == kStages) stage = 0, parity ^= 1;
+    }
+    __device__ void Skip(int stages) {
+      parity ^= (stage + stages) / kStages % 2;
+      stage = (stage + stages) % kStages;
+    }
+  };
+
+  __device__ void Init(int readers) {
+    for (int i = 0; i < kStages; ++i) full[i].Init(1), empty[i].Init(readers);
+  }
+  __device__ void AwaitFull(Cursor at) { full[at.stage].Await(at.parity); }
+  __device__ void AwaitEmpty(Cursor at) { empty[at.stage].Await(at.parity ^ 1); }
+};
+
+// ---- TMA
+
+struct MapAxis {
+  int64_t size, stride;  // in elements
+  int box;
+};
+
+// Describes a tensor of 16-bit elements, innermost axis first. A box's rows are 64 or 128 bytes, and land
+// swizzled; what lies outside the tensor lands as zeros.
+inline CUtensorMap TensorMap(const void* data, std::initializer_list<MapAxis> axes) {
+  // Looked up at run time, so that the module loads where there is no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    Check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    Require(function, "the CUDA driver has no cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  cuuint64_t sizes[5], strides[5];
+  cuuint32_t box[5], steps[5] = {1, 1, 1, 1, 1};
+  for (int i = 0; const MapAxis& axis : axes)
+    sizes[i] = axis.size, strides[i] = 2 * axis.stride, box[i++] = axis.box;
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, axes.size(), const_cast<void*>(data),
+                                 sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                 box[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  Require(status == CUDA_SUCCESS, "TMA cannot describe a buffer");
+  return map;
+}
+
+__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], "
+      "[%2];" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(SharedAddress(&barrier)), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
+// Loads the box at (inner, 0, ..., 0, outer) of a map with 2 or 5 axes. With several `blocks`, it lands in,
+// and counts on the barrier of, each of the cluster's blocks.
+template <int kAxes>
+__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int inner, int outer,
+                               int blocks) {
+#define JAX_OPS_LOAD(axes, multicast, coordinates, mask)                                                     \
+  asm volatile("cp.async.bulk.tensor." axes ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+               " [%0], [%1, " coordinates "], [%2]" mask ";" ::"r"(SharedAddress(to)),                       \
+               "l"(&map), "r"(SharedAddress(&barrier)), "r"(inner), "r"(outer), "r"(0),                      \
+               "h"(uint16_t((1 << blocks) - 1))                                                              \
+               : "memory")
+  if constexpr (kAxes == 2) {
+    if (blocks == 1)
+      JAX_OPS_LOAD("2d", "", "{%3, %4}", "");
+    else
+      JAX_OPS_LOAD("2d", ".multicast::cluster", "{%3, %4}", ", %6");
+  } else {
+    if (blocks == 1)
+      JAX_OPS_LOAD("5d", "", "{%3, %5, %5, %5, %4}", "");
+    else
+      JAX_OPS_LOAD("5d", ".multicast::cluster", "{%3, %5, %5, %5, %4}", ", %6");
+  }
+#undef JAX_OPS_LOAD
+}
+
+// ---- wgmma
+
+// Describes a swizzled tile with rows of 64 or 128 bytes. Adding n to it moves the tile by 16n bytes.
+template <int kRowBytes>
+__device__ inline uint64_t Descriptor(const void* tile) {
+  constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : 2, kEightRows = 8 * kRowBytes / 16;
+  return kSwizzle << 62 | kEightRows << 32 | 1 << 16 | (SharedAddress(tile) & 0x3ffff) / 16;
+}
+
+// wgmma works behind the compiler's back. Pinning keeps other uses of its registers on their side of a fence.
+__device__ inline void Pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void Pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <class Element, int kCount>
+__device__ inline void Pin(Element (&array)[kCount]) {
+#pragma unroll
+  for (Element& element : array) Pin(element);
+}
+
+template <class... Registers>
+__device__ inline void BeginProducts(Registers&... registers) {
+  (Pin(registers), ...);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ inline void CommitProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPendingGroups = 0, class... Registers>
+__device__ inline void AwaitProducts(Registers&... registers) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPendingGroups) : "memory");
+  (Pin(registers), ...);
+}
+
+// Which axis of the right operand runs along the rows of its tile in shared memory.
+enum class Major { kK, kN };
+
+// Inline PTX needs each accumulator spelled out: as a number in the text, and as an operand.
+#define JAX_OPS_TEXT_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define JAX_OPS_TEXT_64 \
+  JAX_OPS_TEXT_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define JAX_OPS_TEXT_192                                                             \
+  JAX_OPS_TEXT_64                                                                    \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define JAX_OPS_SUMS_8(i) "+f"(sum[i][0]), "+f"(sum[i][1]), "+f"(sum[i][2]), "+f"(sum[i][3])
+#define JAX_OPS_SUMS_32(i) \
+  JAX_OPS_SUMS_8(i), JAX_OPS_SUMS_8(i + 1), JAX_OPS_SUMS_8(i + 2), JAX_OPS_SUMS_8(i + 3)
+#define JAX_OPS_SUMS_64(i) JAX_OPS_SUMS_32(i), JAX_OPS_SUMS_32(i + 4)
+#define JAX_OPS_SUMS_192(i) JAX_OPS_SUMS_64(i), JAX_OPS_SUMS_64(i + 8), JAX_OPS_SUMS_64(i + 16)
+#define JAX_OPS_WGMMA_OF(type, n, rest, ...)                                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" JAX_OPS_TEXT_##n \
+               "}, " rest ";"                                                                        \
+               : JAX_OPS_SUMS_##n(0)                                                                 \
+               : __VA_ARGS__)
+#define JAX_OPS_WGMMA(n, rest, ...)                              \
+  if constexpr (8 * kBlocks == n && std::is_same_v<T, BFloat16>) \
+    JAX_OPS_WGMMA_OF("bf16", n, rest, __VA_ARGS__);              \
+  if constexpr (8 * kBlocks == n && std::is_same_v<T, Float16>) JAX_OPS_WGMMA_OF("f16", n, rest, __VA_ARGS__)
+
+// sum[64, 8 * kBlocks] += a[64, 16] * b[8 * kBlocks, 16]^T, both in shared memory.
+template <class T, int kBlocks>
+__device__ inline void Wgmma(float (&sum)[kBlocks][4], uint64_t a, uint64_t b) {
+  static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 24);
+  JAX_OPS_WGMMA(32, "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b));
+  JAX_OPS_WGMMA(64, "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b));
+  JAX_OPS_WGMMA(192, "%96, %97, 1, 1, 1, 0, 0", "l"(a), "l"(b));
+}
+
+// The same with `a` in registers, laid out as for Mma. Unless `accumulate`, the sum starts from zero.
+template <class T, Major kMajor, int kBlocks>
+__device__ inline void Wgmma(float (&sum)[kBlocks][4], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+  static_assert(kBlocks == 4 || kBlocks == 8);
+#define JAX_OPS_OPERANDS(keep) \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(keep), "n"(int{kMajor == Major::kN})
+#define JAX_OPS_EITHER_WIDTH(keep)                                                        \
+  JAX_OPS_WGMMA(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", JAX_OPS_OPERANDS(keep)); \
+  JAX_OPS_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", JAX_OPS_OPERANDS(keep))
+  if (accumulate) {
+    JAX_OPS_EITHER_WIDTH(1);
+  } else {
+    JAX_OPS_EITHER_WIDTH(0);
+  }
+}
+
+}  // namespace jax_ops
