@@ -2,13 +2,6 @@
 //
 // Each query has a lane of its own: queries, scores and results are all held transposed, as panels. So the
 // softmax never reduces across lanes, keys and values need no transposing, and the head size can be anything.
-#include "common/panel_simd.h"
-
-template <class T>
-struct Rows {
-  T* data;
-  int64_t stride, count;
-};
 
 class HeadAttention {
   static constexpr int kPanels = 4, kKeyBlock = 64, kStep = 4;
@@ -28,6 +21,7 @@ class HeadAttention {
 
   // `rules` says what sets one kind of attention apart. Its vectors hold kLanes queries, from `query` on.
   //   KeysSeen(query)              a bound on the keys that this query and those before it see
+  //   IsUnused(key)                whether all the queries ignore a key below that bound, which may hold NaN
   //   Score(products, query, key)  the softmax's input: -inf where the key is hidden
   //   Drop(weights, query, key)    the weights that the values get
   template <class T, class Rules>
@@ -44,6 +38,7 @@ class HeadAttention {
       for (int i = 0; i < keys; ++i) {
         Widen(k.data + (key + i) * k.stride, key_size_, keys_ + i * key_stride_);
         Widen(v.data + (key + i) * v.stride, value_size_, values_ + i * value_stride_);
+        if (rules.IsUnused(key + i)) std::fill_n(values_ + i * value_stride_, value_size_, 0.f);
       }
       std::fill_n(keys_ + keys * key_stride_, (CeilDiv(keys, kStep) * kStep - keys) * key_stride_, 0.f);
       for (int first = 0; first < q.count; first += kPanel) {

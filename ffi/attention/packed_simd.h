@@ -10,6 +10,7 @@ struct PackedRules {
   uint32_t row_seeds[HeadAttention::kMaxQueries];
 
   int64_t KeysSeen(int query) const { return causal ? std::min(keys, first_position + query + 1) : keys; }
+  bool IsUnused(int64_t) const { return false; }
 
   SIMD_INLINE Floats Score(Floats products, int query, int64_t key) const {
     if (!causal && slope == 0) return products * scale;

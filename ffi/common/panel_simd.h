@@ -3,6 +3,12 @@
 
 constexpr int kPanelVectors = 2, kPanel = kPanelVectors * kLanes;
 
+template <class T>
+struct Rows {
+  T* data;
+  int64_t stride, count;
+};
+
 // panel[d][i] = from[i * stride + d], and 0 for i >= count. The panel has room for WholeVectors(depth) rows.
 template <class T>
 void PackTransposed(const T* from, int64_t stride, int64_t count, int64_t depth, float* panel) {

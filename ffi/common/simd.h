@@ -34,6 +34,8 @@ namespace {
 namespace avx512 {
 constexpr int kLanes = 16;
 #include "common/vector_simd.h"
+
+#include "common/panel_simd.h"
 #include SIMD_SOURCE
 }  // namespace avx512
 }  // namespace
@@ -46,6 +48,8 @@ namespace {
 namespace avx2 {
 constexpr int kLanes = 8;
 #include "common/vector_simd.h"
+
+#include "common/panel_simd.h"
 #include SIMD_SOURCE
 }  // namespace avx2
 }  // namespace
@@ -65,6 +69,8 @@ namespace {
 namespace baseline {  // SSE2 or NEON
 constexpr int kLanes = 4;
 #include "common/vector_simd.h"
+
+#include "common/panel_simd.h"
 #include SIMD_SOURCE
 }  // namespace baseline
 }  // namespace

@@ -72,8 +72,14 @@ SIMD_INLINE void Store(T* to, Floats values, int64_t count) {
 
 // Fills whole vectors of `to`, with zeros after the first `count` floats.
 template <class T>
-SIMD_INLINE void Widen(const T* from, int64_t count, float* to) {
+void Widen(const T* from, int64_t count, float* to) {
   for (int64_t i = 0; i < count; i += kLanes) Store(to + i, Load(from + i, count - i));
+}
+
+// The way back: writes just `count` elements.
+template <class T>
+[[gnu::noinline]] void Narrow(const float* from, int64_t count, T* to) {
+  for (int64_t i = 0; i < count; i += kLanes) Store(to + i, Load(from + i), count - i);
 }
 
 constexpr int64_t WholeVectors(int64_t count) { return CeilDiv(count, kLanes) * kLanes; }
@@ -90,6 +96,13 @@ class Scratch {
   };
   std::unique_ptr<Line[]> lines_;
 };
+
+// A copy of a float tensor of any type.
+inline Scratch Widened(const Tensor& tensor) {
+  Scratch floats(tensor.size());
+  DispatchFloat(tensor, [&]<class T> { Widen(tensor.as<T>(), tensor.size(), floats); });
+  return floats;
+}
 
 // The polynomial with these coefficients, the constant one first.
 template <class... Rest>

@@ -1,0 +1,31 @@
+// Layer norms of sums of rows, on the CPU.
+#include "bert/row_norm_simd.h"
+
+template <class T, class Sources>
+void Normalize(const Cpu& cpu, const Norm& norm, const Sources& sources) {
+  const int64_t width = norm.out.dim(-1);
+  const RowNorm normalize(norm);
+  cpu.ParallelFor(norm.out.size(0, -1), Cpu::Grain(width), [&](int64_t begin, int64_t end) {
+    const Scratch values(width);
+    for (int64_t row = begin; row < end; ++row) {
+      const auto terms = sources(row);
+      for (int64_t i = 0; i < width; i += kLanes) {
+        Floats sum = Splat(terms.valid ? 0 : NAN);
+        for (int term = 0; terms.valid && term < Sources::kTerms; ++term)
+          sum += Load(terms.rows[term] + i, width - i);
+        Store(values + i, sum);
+      }
+      normalize(values, norm.out.as<T>() + row * width);
+    }
+  });
+}
+
+void NormalizeSum(const Cpu& cpu, const AddNorm& op) {
+  DispatchFloat(op.input,
+                [&]<class T> { Normalize<T>(cpu, op.norm, AddNormRows<T>(op.input, op.residual)); });
+}
+
+void NormalizeLookups(const Cpu& cpu, const Embedding& op) {
+  DispatchFloat(op.norm.out,
+                [&]<class T> { Normalize<T>(cpu, op.norm, EmbeddingRows<T>(op.tables, op.ids)); });
+}
