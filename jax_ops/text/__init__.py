@@ -1,0 +1,6 @@
+"""Text in, results out."""
+
+from jax_ops.text.loading import load
+from jax_ops.text.results import Answer, Classification, Generation
+
+__all__ = ["Answer", "Classification", "Generation", "load"]

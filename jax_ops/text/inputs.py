@@ -1,0 +1,77 @@
+"""Checks what callers pass as texts and as counts."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+
+class RecordError(ValueError):
+    """One input among many is at fault. `index` counts from 0."""
+
+    def __init__(self, name: str, index: int, reason: str) -> None:
+        super().__init__(name, index, reason)
+        self.name, self.index, self.reason = name, index, reason
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.index}] {self.reason}"
+
+
+def as_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise ValueError(f"{name} must be a whole number from 1 on, got {value!r}")
+    return operator.index(value)
+
+
+def check_text(name: str, index: int, text: Any) -> str:
+    if not isinstance(text, str):
+        raise RecordError(name, index, f"must be a string, got {type(text).__name__}: {text!r:.40}")
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RecordError(name, index, f"has a lone surrogate at character {error.start}") from None
+    return text
+
+
+def as_texts(name: str, value: Any) -> tuple[Iterable[str], bool]:
+    """The texts, and whether there was a lone one. A collection is checked at once, and an iterator as it is read."""
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value.item()
+    if isinstance(value, str):
+        return [check_text(name, 0, value)], True
+    if getattr(value, "ndim", 1) != 1:
+        raise TypeError(f"{name} must be one column of strings, got shape {value.shape}")
+    # Iterating over these would give numbers, keys or an arbitrary order.
+    if isinstance(value, bytes | bytearray | Mapping | set | frozenset) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a string or a sequence of strings, got {type(value).__name__}")
+    texts = (check_text(name, index, text) for index, text in enumerate(value))
+    return (list(texts) if isinstance(value, list | tuple) or hasattr(value, "ndim") else texts), False
+
+
+def as_pairs(names: tuple[str, str], firsts: Any, seconds: Any) -> tuple[Iterable[tuple[str, str]], bool]:
+    """Two sequences of equal length side by side. A lone string goes with every member of the other."""
+    (firsts, lone_first), (seconds, lone_second) = as_texts(names[0], firsts), as_texts(names[1], seconds)
+    if lone_first or lone_second:
+        pairs = ((a, b) for a in firsts for b in seconds)
+        return pairs, lone_first and lone_second
+    if isinstance(firsts, list) and isinstance(seconds, list) and len(firsts) != len(seconds):
+        raise ValueError(f"{names[0]} and {names[1]} must be equally many, got {len(firsts)} and {len(seconds)}")
+    return _side_by_side(names, firsts, seconds), False
+
+
+def _side_by_side(names: tuple[str, str], firsts: Iterable[str], seconds: Iterable[str]) -> Iterator[tuple[str, str]]:
+    for index, (first, second) in enumerate(itertools.zip_longest(firsts, seconds)):
+        if first is None or second is None:
+            ended = names[first is not None]
+            raise ValueError(f"{names[0]} and {names[1]} must be equally many, but {ended} end after {index}")
+        yield first, second
+
+
+def check_pairs(names: tuple[str, str], records: Iterable[Any]) -> Iterator[tuple[str, str]]:
+    for index, record in enumerate(records):
+        if not isinstance(record, tuple | list) or len(record) != 2:
+            raise RecordError("records", index, f"must be a pair of strings, got {record!r:.40}")
+        yield check_text(names[0], index, record[0]), check_text(names[1], index, record[1])

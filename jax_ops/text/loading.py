@@ -1,0 +1,39 @@
+"""`jax_ops.load`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops.models import bert_config
+from jax_ops.models.checkpoint import Checkpoint, Source, as_dtype
+from jax_ops.text.encoder import EncoderModel
+from jax_ops.text.inputs import as_count
+from jax_ops.text.memory import out_of_memory_advice
+from jax_ops.text.model import TextModel
+
+_MODELS: dict[str, Callable[..., TextModel]] = dict.fromkeys(bert_config.MODEL_TYPES, EncoderModel)
+
+
+def load(
+    source: Source, revision: str | None = None, dtype: Any = None, *, max_batch_tokens: int | None = None
+) -> TextModel:
+    """A model that takes texts, from a hub id or a folder. Its `tasks` tell which of its methods it can serve.
+
+    Args:
+        revision: A branch, tag or commit on the hub.
+        dtype: A float type or its name; by default bfloat16 on a GPU and float32 on a CPU.
+        max_batch_tokens: The tokens that a device works on at a time, which bound the memory in use.
+    """
+    if dtype is None:
+        dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+    dtype = as_dtype(dtype)
+    if max_batch_tokens is not None:
+        max_batch_tokens = as_count("max_batch_tokens", max_batch_tokens)
+    checkpoint = Checkpoint(source, revision)
+    if checkpoint.model_type not in _MODELS:
+        supported = ", ".join(sorted(_MODELS))
+        raise checkpoint.error(f"the model type {checkpoint.model_type!r} is not supported, only {supported}")
+    with out_of_memory_advice("the weights do not fit, so choose a 16-bit dtype or a smaller model"):
+        return _MODELS[checkpoint.model_type](checkpoint, dtype, max_batch_tokens)
