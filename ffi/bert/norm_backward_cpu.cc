@@ -3,30 +3,79 @@
 #include "bert/norm_backward.h"
 
 namespace jax_ops {
+namespace {
 
-void Run(const Cpu&, const AddNormBackward& op) {
-  DispatchFloat(op.input, [&]<class T> {
-    const AddNormRows<T> rows(op.input, op.residual);
-    const Weights<T> weight(op.weight);
-    const int64_t width = rows.width;
-    std::vector<double> x(width), d_weight(width), d_bias(width);
-    for (int64_t row = 0; row < op.input.size(0, -1); ++row) {
-      const T* dy = op.cotangent.as<T>() + row * width;
-      double mean = 0, variance = 0, along = 0, across = 0;
-      for (int64_t i = 0; i < width; ++i) mean += x[i] = rows(row)[i];
-      for (double& value : x) value -= mean / width, variance += value * value / width;
-      const double scale = 1 / std::sqrt(variance + op.epsilon);
+// In interleaved partial sums, which the compiler may keep in vector registers.
+template <class Term>
+float Mean(int64_t count, Term term) {
+  constexpr int kLanes = 16;
+  float lanes[kLanes] = {};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(i + lane);
+  }
+  double sum = 0;
+  for (; i < count; ++i) sum += term(i);
+  for (const float lane : lanes) sum += lane;
+  return sum / count;
+}
+
+template <class T, class Out, class Rows>
+void Differentiate(const Cpu& cpu, const NormBackward& op, const Rows& rows) {
+  const int64_t width = rows.width;
+  std::vector<float> weight(width);
+  for (int64_t i = 0; i < width; ++i) weight[i] = Weights<T>(op.weight)[i];
+
+  op.sums.Accumulate(cpu, op.d_sum.size(0, -1), [&](int64_t begin, int64_t end, float* sums) {
+    std::vector<float> x(width), dy(width);
+    for (int64_t row = begin; row < end; ++row) {
+      const auto terms = rows(row);
+      const float origin = terms[0];
+      for (int64_t i = 0; i < width; ++i) x[i] = terms[i] - origin;
+      std::copy_n(op.cotangent.as<T>() + row * width, width, dy.begin());
+
+      const float mean = Mean(width, [&](int64_t i) { return x[i]; });
+      for (float& value : x) value -= mean;
+      const float scale = 1 / std::sqrt(Mean(width, [&](int64_t i) { return x[i] * x[i]; }) + op.epsilon);
+      for (int64_t i = 0; i < width; ++i) sums[kDWeight * width + i] += dy[i] * (x[i] *= scale);
+      for (int64_t i = 0; i < width; ++i) sums[kDBias * width + i] += dy[i], dy[i] *= weight[i];
+
+      const float shift = Mean(width, [&](int64_t i) { return dy[i]; });
+      const float stretch = Mean(width, [&](int64_t i) { return dy[i] * x[i]; });
+      Out* d_sum = op.d_sum.as<Out>() + row * width;
       for (int64_t i = 0; i < width; ++i) {
-        x[i] *= scale;
-        along += dy[i] * weight[i] / width, across += dy[i] * weight[i] * x[i] / width;
-        d_weight[i] += dy[i] * x[i], d_bias[i] += dy[i];
-      }
-      for (int64_t i = 0; i < width; ++i) {
-        op.d_sum.as<T>()[row * width + i] = T(scale * (dy[i] * weight[i] - along - x[i] * across));
+        const float gradient = scale * (dy[i] - shift - x[i] * stretch);
+        sums[kDOffset * width + i] += gradient;
+        d_sum[i] = Out(gradient);
       }
     }
-    std::ranges::copy(d_weight, op.d_weight.as<float>());
-    std::ranges::copy(d_bias, op.d_bias.as<float>());
+  });
+}
+
+}  // namespace
+
+void Run(const Cpu& cpu, const AddNormBackward& op) {
+  DispatchFloat(op.input,
+                [&]<class T> { Differentiate<T, T>(cpu, op.norm, AddNormRows<T>(op.input, op.residual)); });
+}
+
+void Run(const Cpu& cpu, const EmbeddingBackward& op) {
+  DispatchFloat(op.tables[0],
+                [&]<class T> { Differentiate<T, float>(cpu, op.norm, EmbeddingRows<T>(op.tables, op.ids)); });
+}
+
+// Each thread owns some of the table's rows, and picks their ids out of all.
+void Run(const Cpu& cpu, const LookupBackward& op) {
+  const int64_t height = op.d_table.dim(0), width = op.d_table.dim(1), count = op.ids.size();
+  const int32_t* ids = op.ids.as<int32_t>();
+  const float* rows = op.rows.as<float>();
+  float* d_table = op.d_table.as<float>();
+  cpu.ParallelFor(height, CeilDiv(height, 16), [&](int64_t begin, int64_t end) {
+    std::fill(d_table + begin * width, d_table + end * width, 0.f);
+    for (int64_t row = 0; row < count; ++row) {
+      if (ids[row] < begin || ids[row] >= end) continue;
+      for (int64_t i = 0; i < width; ++i) d_table[ids[row] * width + i] += rows[row * width + i];
+    }
   });
 }
 

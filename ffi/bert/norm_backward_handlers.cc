@@ -2,13 +2,31 @@
 #include "common/handler.h"
 
 namespace jax_ops {
+namespace {
 
-void AddNormBackwardOnCpu(const Cpu& device, const Call& call) {
-  const auto [input, residual, weight, cotangent] = call.operands<4>();
-  const auto [d_sum, d_weight, d_bias] = call.results<3>();
-  Run(device,
-      AddNormBackward{input, residual, weight, cotangent, d_sum, d_weight, d_bias, call.real("epsilon")});
+NormBackward NormOf(const Call& call, const Tensor& weight, const Tensor& cotangent) {
+  const auto [d_sum, sums] = call.results<2>();
+  return {weight, cotangent, d_sum, {sums, call.workspace}, call.real("epsilon")};
 }
-const bool added = Register<Cpu, AddNormBackwardOnCpu>("bert_add_norm_backward");
+
+}  // namespace
+
+JAX_OPS_HANDLER(bert_add_norm_backward) {
+  const auto [input, residual, weight, cotangent] = call.operands<4>();
+  Run(device, AddNormBackward{input, residual, NormOf(call, weight, cotangent)});
+}
+
+JAX_OPS_HANDLER(bert_embedding_backward) {
+  const auto [tokens, positions, types, weight, token_ids, position_ids, type_ids, cotangent] =
+      call.operands<8>();
+  Run(device,
+      EmbeddingBackward{
+          {tokens, positions, types}, {token_ids, position_ids, type_ids}, NormOf(call, weight, cotangent)});
+}
+
+JAX_OPS_HANDLER(lookup_backward) {
+  const auto [rows, ids] = call.operands<2>();
+  Run(device, LookupBackward{rows, ids, call.result(), call.workspace});
+}
 
 }  // namespace jax_ops

@@ -24,6 +24,8 @@ class Vjp(NamedTuple):
 def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[list[Any], list[Any]]:
     moving, tangents = _nonzero(tangents)
     vjp = call.op.vjp
+    if vjp is None and call.op.unfused:
+        return _partial_jvp(call.unfused, primals, moving, tangents)
     if vjp is None:
         return call.bind(*primals), _partial_jvp(call.reference, primals, moving, tangents)[1]
     if vjp.forward is None:

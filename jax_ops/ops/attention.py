@@ -13,6 +13,7 @@ from jax_ops._core import Fault, Implementation, Op, Problem, twin
 from jax_ops._core.arguments import as_real, as_static
 from jax_ops._core.lowering import call_handler
 from jax_ops._core.values import wrong_offsets
+from jax_ops.ops.attention_backward import attention_backward, attention_qkv_backward
 from jax_ops.ops.attention_reference import attend, attend_qkv, attend_qkv_with_lse, attend_with_lse
 
 
@@ -68,6 +69,15 @@ _WITH_LSE = _split_op("varlen_attention_with_lse", f"{_SPLIT_OPERANDS} -> Float[
 _QKV_WITH_LSE = _fused_op(
     "varlen_attention_qkv_with_lse", f"{_FUSED_OPERANDS} -> Float[T H D], F32[H T]", attend_qkv_with_lse
 )
+
+
+def _saving_results(op: Op, *operands: Any, **attrs: Any) -> Any:
+    out, log_sum_exp = op(*operands, **attrs)
+    return out, (out, log_sum_exp)
+
+
+_ATTENTION.define_vjp(attention_backward, functools.partial(_saving_results, _WITH_LSE))
+_ATTENTION_QKV.define_vjp(attention_qkv_backward, functools.partial(_saving_results, _QKV_WITH_LSE))
 
 
 def _length_limit(op_name: str, name: str, value: Any) -> int:

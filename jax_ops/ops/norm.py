@@ -1,13 +1,14 @@
 """BERT's layer norms: of a residual sum, and of three embeddings."""
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_ops._core import Fault, Implementation, Op, twin
+from jax_ops._core import Fault, Implementation, Op, Problem, twin
 from jax_ops._core.arguments import as_real
 from jax_ops._core.values import ids_outside
 from jax_ops.ops.packed import take_rows
@@ -17,17 +18,15 @@ def layer_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, epsilon: float)
     """In float32. Relative to the row's first value, so that a large common offset costs no digits."""
     x = x - jax.lax.stop_gradient(x[..., :1])
     x = x - x.mean(-1, keepdims=True)
-    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * weight.astype(x.dtype) + bias.astype(
-        x.dtype
-    )
+    x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+    return x * weight.astype(x.dtype) + bias.astype(x.dtype)
 
 
 def _add_norm(
     input: jax.Array, residual: jax.Array, weight: jax.Array, bias: jax.Array, *, epsilon: float
 ) -> jax.Array:
-    return layer_norm(input.astype(jnp.float32) + residual.astype(jnp.float32), weight, bias, epsilon).astype(
-        input.dtype
-    )
+    sums = input.astype(jnp.float32) + residual.astype(jnp.float32)
+    return layer_norm(sums, weight, bias, epsilon).astype(input.dtype)
 
 
 _ADD_NORM = Op(
@@ -38,24 +37,37 @@ _ADD_NORM = Op(
 )
 
 
-def _add_norm_gradients(
-    input: jax.Array, residual: jax.Array, weight: jax.Array, cotangent: jax.Array, *, epsilon: float
-) -> Any:
+def column_sums_workspace(problem: Problem, platform: str) -> int:
+    """Room for `ColumnSums` (ffi/common/column_sums.h), for an op whose results are rows and their sums."""
+    rows, sums = problem.results
+    return min(math.prod(rows.shape[:-1]), 512) * 4 * math.prod(sums.shape)
+
+
+def _norm_gradients(sums: jax.Array, weight: jax.Array, cotangent: jax.Array, epsilon: float) -> Any:
     weight = weight.astype(jnp.float32)
-    return jax.vjp(lambda x, w, b: _add_norm(x, residual, w, b, epsilon=epsilon), input, weight, weight)[1](cotangent)
+    _, pull_back = jax.vjp(functools.partial(layer_norm, epsilon=epsilon), sums, weight, weight)
+    d_sums, d_weight, d_bias = pull_back(cotangent.astype(jnp.float32))
+    return d_sums, jnp.stack([d_weight, d_bias, d_sums.sum(range(d_sums.ndim - 1))])
 
 
-_ADD_NORM_BACKWARD = Op(
+def _add_norm_gradients(input: Any, residual: Any, weight: Any, cotangent: Any, *, epsilon: float) -> Any:
+    d_sums, sums = _norm_gradients(input.astype(jnp.float32) + residual.astype(jnp.float32), weight, cotangent, epsilon)
+    return d_sums.astype(input.dtype), sums
+
+
+# Gives the gradient of each term, and those of ln_weight, of ln_bias and of a bias that was added to a term.
+ADD_NORM_BACKWARD = Op(
     "bert_add_norm_backward",
     "input: Float[... E], residual: Float[... E], ln_weight: Weight[E], cotangent: Float[... E]"
-    " -> Float[... E], F32[E], F32[E]",
+    " -> Float[... E], F32[3 E]",
     _add_norm_gradients,
     independent=["..."],
+    workspace=column_sums_workspace,
 )
 
 
 def _add_norm_backward(input: Any, residual: Any, weight: Any, bias: Any, cotangent: Any, **attrs: Any) -> Any:
-    d_sum, d_weight, d_bias = _ADD_NORM_BACKWARD(input, residual, weight, cotangent, **attrs)
+    d_sum, (d_weight, d_bias, _) = ADD_NORM_BACKWARD(input, residual, weight, cotangent, **attrs)
     return d_sum, d_sum, d_weight, d_bias
 
 
@@ -79,11 +91,15 @@ def bert_add_norm(
     return _ADD_NORM(input, residual, ln_weight, ln_bias, epsilon=epsilon, implementation=implementation)
 
 
-def _embedding(*operands: jax.Array, epsilon: float) -> jax.Array:
-    tables, (weight, bias), ids = operands[:3], operands[3:5], operands[5:]
+def _look_up(tables: Sequence[jax.Array], ids: Sequence[jax.Array]) -> jax.Array:
     # Widened before the lookup, so that the gradient of a frequent id is summed in float32 too.
     rows = [take_rows(table.astype(jnp.float32), i, True, jnp.nan) for table, i in zip(tables, ids, strict=True)]
-    return layer_norm(functools.reduce(jnp.add, rows), weight, bias, epsilon).astype(tables[0].dtype)
+    return functools.reduce(jnp.add, rows)
+
+
+def _embedding(*operands: jax.Array, epsilon: float) -> jax.Array:
+    tables, (weight, bias), ids = operands[:3], operands[3:5], operands[5:]
+    return layer_norm(_look_up(tables, ids), weight, bias, epsilon).astype(tables[0].dtype)
 
 
 def _embedding_faults(*operands: jax.Array, epsilon: float) -> Iterator[Fault]:
@@ -99,6 +115,56 @@ _EMBEDDING = Op(
     independent=["..."],
     faults=_embedding_faults,
 )
+
+
+def _embedding_gradients(*operands: jax.Array, epsilon: float) -> Any:
+    return _norm_gradients(_look_up(operands[:3], operands[4:7]), operands[3], operands[7], epsilon)
+
+
+_EMBEDDING_BACKWARD = Op(
+    "bert_embedding_backward",
+    "token_weight: Float[V E], pos_weight: Float[P E], type_weight: Float[K E], ln_weight: Weight[E],"
+    " token_ids: Index[...], pos_ids: Index[...], type_ids: Index[...], cotangent: Float[... E]"
+    " -> F32[... E], F32[3 E]",
+    _embedding_gradients,
+    independent=["..."],
+    workspace=column_sums_workspace,
+)
+
+
+def _sum_by_id(rows: jax.Array, ids: jax.Array, *, V: int) -> jax.Array:
+    return jnp.zeros((V, rows.shape[-1]), rows.dtype).at[jnp.where(ids < 0, V, ids)].add(rows, mode="drop")
+
+
+def _sorting_workspace(problem: Problem, platform: str) -> int:
+    """As ffi/bert/lookup_backward.cu divides it, with a generous bound on what CUB's sort asks for."""
+    count = math.prod(problem["..."])
+    return 4 * (8 * count + problem["V"] + count // 64 * problem["E"]) + 2**20 if platform == "cuda" else 0
+
+
+# XLA's scatter would do, but on a GPU it adds in whatever order its atomics land.
+_LOOKUP_BACKWARD = Op(
+    "lookup_backward",
+    "rows: F32[... E], ids: Index[...] -> F32[V E]",
+    _sum_by_id,
+    independent=["..."],
+    workspace=_sorting_workspace,
+)
+
+
+def _embedding_backward(*arrays: Any, epsilon: float, implementation: Implementation) -> Any:
+    tables, weight, ids, cotangent = arrays[:3], arrays[3], arrays[5:8], arrays[8]
+    d_sum, (d_weight, d_bias, _) = _EMBEDDING_BACKWARD(
+        *tables, weight, *ids, cotangent, epsilon=epsilon, implementation=implementation
+    )
+    d_tables = [
+        _LOOKUP_BACKWARD(d_sum, i, V=len(table), implementation=implementation)
+        for table, i in zip(tables, ids, strict=True)
+    ]
+    return *d_tables, d_weight, d_bias, None, None, None
+
+
+_EMBEDDING.define_vjp(_embedding_backward)
 
 
 def bert_embedding(

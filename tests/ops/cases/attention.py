@@ -1,12 +1,27 @@
 import itertools
 
+import jax
 import numpy as np
 
 import jax_ops
 from tests.ops.spec import Args, Spec, offsets
 
 
-def attention_oracle(q, k, v, cuts_q, cuts_k=None, *, scale=None, causal=False, alibi_slopes=None, **limits):
+def dropout_factors(heads, rows, keys, *, dropout_key=None, dropout_rate=0, **limits):
+    def mix(x):
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+            x = (x ^ x >> shift) * factor % 2**32
+        return x
+
+    if not dropout_rate:
+        return 1
+    seeds = np.asarray(jax.random.bits(dropout_key, (heads, 1, 1)), np.uint64)
+    rows, keys = np.array(rows, np.uint64)[:, None], np.arange(keys, dtype=np.uint64)
+    draws = mix((mix(seeds ^ mix(rows)) + keys * 0x9E3779B9) % 2**32)
+    return (draws >> 8 >= int(dropout_rate * 2**24)) / (1 - dropout_rate)
+
+
+def attention_oracle(q, k, v, cuts_q, cuts_k=None, *, scale=None, causal=False, alibi_slopes=None, **rest):
     out = np.zeros(q.shape)
     heads, size = q.shape[1:]
     k, v = (np.repeat(x, heads // x.shape[1], axis=1) for x in (k, v))
@@ -22,6 +37,7 @@ def attention_oracle(q, k, v, cuts_q, cuts_k=None, *, scale=None, causal=False, 
             scores[:, behind < 0] = -np.inf
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         weights = np.nan_to_num(weights / weights.sum(-1, keepdims=True))
+        weights *= dropout_factors(heads, range(q0, q1), k1 - k0, **rest)
         out[q0:q1] = (weights @ v[k0:k1].transpose(1, 0, 2)).transpose(1, 0, 2)
     return out
 
@@ -64,6 +80,7 @@ def level_scores(level):
     return case
 
 
+DROPOUT = {"dropout_rate": 0.25, "dropout_key": np.uint32([3, 4])}
 TILE_EDGES = [1, 15, 16, 17, 0, 31, 33, 63, 64, 65, 127, 128, 129, 257]
 
 SPECS = [
@@ -76,6 +93,7 @@ SPECS = [
             "cross": cross([70, 1, 130, 0], [3, 200, 129, 9], 2, 1, 64),
             "causal cross": cross([70, 1, 200, 5], [3, 200, 129, 300], 2, 2, 128, causal=True),
             "alibi": cross([66, 20], [150, 7], 3, 3, 64, alibi=True, scale=-0.2),
+            "dropout": cross([70, 3], [130, 40], 2, 1, 64, **DROPOUT),
             "odd head size": cross([5, 40], [33, 2], 2, 1, 7),
             "large head size": cross([5, 9], [9, 4], 1, 1, 320, causal=True),
             "scores near -1e5": level_scores(-1e5),
@@ -83,6 +101,7 @@ SPECS = [
             "no keys": cross([4], [0], 1, 1, 64),
             "no sequences": cross([], [], 1, 1, 64),
         },
+        backward=("everything", "cross", "causal cross", "alibi", "dropout", "large head size", "no keys"),
         wrong_values={
             "cu_seq_lens_k has a sequence of length 90, longer than max_seq_len_k = 8": cross(
                 [4], [90], 1, 1, 64, max_seq_len_k=8
@@ -101,10 +120,12 @@ SPECS = [
             "grouped causal": fused([6, 0, 11], 4, 2, 32, causal=True, alibi=True),
             **{f"tile edges, head size {size}": fused(TILE_EDGES, 2, 2, size) for size in (32, 64, 128)},
             "causal tile edges": fused(TILE_EDGES, 3, 1, 64, causal=True),
+            "dropout": fused([9, 70], 2, 1, 20, causal=True, alibi=True, **DROPOUT),
             "short texts": fused([5, 30, 12, 1, 44, 9, 17, 3] * 4, 12, 12, 32, spare=200, max_seq_len=128),
             "one long text": fused([700], 2, 2, 64, spare=0),
             "many sequences": fused([1, 0, 2] * 22_000, 1, 1, 32),
         },
+        backward=("tile edges, head size 32", "causal tile edges", "dropout", "many sequences"),
         wrong_values={
             "cu_seq_lens reaches 900": lambda d: Args(d.floats(9, 3, 32), np.int32([0, 900]), max_seq_len=900)
         },

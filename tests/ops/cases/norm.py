@@ -44,13 +44,14 @@ SPECS = [
             **{f"width {width}": add_norm(9, width) for width in (1, 7, 312, 768, 770, 2056, 16384)},
             "too wide for registers": add_norm(2, 16392),
             "float32 weights": add_norm(300, 384, weights=np.float32),
+            "several rows to a warp": add_norm(2100, 776),
             "one vector": add_norm(40),
             "no rows": add_norm(0, 8),
             "large offset": add_norm_of([1e4] * 8, [0, 1, 2, 3] * 2),
             "constant row": add_norm_of([0.7] * 312, [0.4] * 312),
             "sum past float16": add_norm_of([6e4, 5e4, 6e4, 4e4] * 2, [6e4] * 8),
         },
-        backward=("two row axes", "float32 weights"),
+        backward=("width 7", "width 768", "width 2056", "several rows to a warp", "float32 weights", "no rows"),
         wrong_types={
             r"residual must have shape \[..., E\] with ... = \(2,\), E = 4, got \(2, 5\)": lambda d: Args(
                 d.floats(2, 4), d.floats(2, 5), d.floats(4), d.floats(4)
@@ -70,7 +71,9 @@ SPECS = [
             **{f"width {width}": embedding(width, 37) for width in (7, 384, 770, 1032)},
             "int64 ids": embedding(8, 2, token_ids=[49, 0]),
             "no ids": embedding(8, 0),
+            "frequent ids": embedding(40, 9000),
         },
+        backward=("width 7", "frequent ids", "no ids"),
         wrong_values={
             "token_ids holds 50, outside the 50 rows of token_weight": embedding(8, 2, token_ids=[1, 50]),
             "pos_ids holds -1": embedding(7, 2, pos_ids=[-1, 0]),

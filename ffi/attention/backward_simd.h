@@ -1,0 +1,138 @@
+// Attention's gradients on the CPU. A task is one key/value head of one sequence: it keeps the sums for all
+// its keys, and passes the queries of the group over them a panel at a time.
+#include "common/panel_simd.h"
+
+constexpr int kKeyBlock = 64, kStep = 4;
+
+// out[rows, kPanel] += left[rows, depth] * panel. It runs on to a multiple of kStep rows.
+void AddProduct(float* out, int64_t out_stride, int64_t rows, const float* left, int64_t row_stride,
+                int64_t depth_stride, const float* panel, int64_t depth) {
+  for (int64_t row = 0; row < rows; row += kStep) {
+    Floats sums[kStep][kPanelVectors] = {};
+    MultiplyPanel(left + row * row_stride, row_stride, depth_stride, panel, depth, sums);
+    for (int i = 0; i < kStep * kPanelVectors; ++i) {
+      float* to = out + (row + i / kPanelVectors) * out_stride + i % kPanelVectors * kLanes;
+      Store(to, Load(to) + sums[i / kPanelVectors][i % kPanelVectors]);
+    }
+  }
+}
+
+class HeadGradients {
+ public:
+  HeadGradients(const AttentionBackward& op, int b, int key_head)
+      : op_(op),
+        queries_(op.queries[b]),
+        keys_(op.keys[b]),
+        key_head_(key_head),
+        width_(CeilDiv(op.head_size, kPanel) * kPanel) {
+    for (Side& side : sides_) {
+      side.keys = side.sums = std::vector<float>(CeilDiv(keys_.length, kStep) * kStep * width_);
+      side.transposed = side.columns = std::vector<float>(kPanel * width_);
+    }
+  }
+
+  template <class T>
+  void Run() {
+    for (int64_t i = 0; i < keys_.length; ++i) {
+      Widen(op_.k.at<T>(keys_.start + i, key_head_), op_.head_size, &sides_[0].keys[i * width_]);
+      Widen(op_.v.at<T>(keys_.start + i, key_head_), op_.head_size, &sides_[1].keys[i * width_]);
+    }
+    for (int head = key_head_ * op_.group; head < (key_head_ + 1) * op_.group; ++head) {
+      for (int first = 0; first < queries_.length; first += kPanel) RunPanel<T>(head, first);
+    }
+    for (int64_t i = 0; i < keys_.length; ++i) {
+      Write(op_.d_k.at<T>(keys_.start + i, key_head_), &sides_[0].sums[i * width_], 1, op_.scale);
+      Write(op_.d_v.at<T>(keys_.start + i, key_head_), &sides_[1].sums[i * width_], 1, 1);
+    }
+  }
+
+ private:
+  // Side 0 pairs q with k, and side 1 pairs d_out with v.
+  struct Side {
+    std::vector<float> keys, sums;           // [keys, width]: k and d_k, or v and d_v
+    std::vector<float> transposed, columns;  // the queries, as one panel [width] and as panels of columns
+    float products[kKeyBlock * kPanel];      // [keys, queries]
+  };
+
+  template <class T>
+  void RunPanel(int head, int first) {
+    const int count = std::min(kPanel, queries_.length - first);
+    const int64_t row = queries_.start + first;
+    Pack<T>(sides_[0], op_.q, row, count, head);
+    Pack<T>(sides_[1], op_.d_out, row, count, head);
+    for (int i = 0; i < count; ++i) {
+      const T *out = op_.out.at<T>(row + i, head), *d_out = op_.d_out.at<T>(row + i, head);
+      Floats delta = {};
+      for (int d = 0; d < op_.head_size; d += kLanes) {
+        delta += Load(out + d, op_.head_size - d) * Load(d_out + d, op_.head_size - d);
+      }
+      states_[i] = op_.State<T>(head, row + i, Sum(delta)), slope_terms_[i] = {};
+    }
+    d_queries_.assign(width_ * kPanel, 0);
+
+    const int position = first + keys_.length - queries_.length;
+    const int seen = op_.causal ? position + count : keys_.length;
+    for (int key = 0; key < seen; key += kKeyBlock)
+      AddKeys(key, std::min(kKeyBlock, seen - key), position, count);
+
+    for (int i = 0; i < count; ++i) {
+      Write(op_.d_q.at<T>(row + i, head), &d_queries_[i], kPanel, op_.scale);
+      op_.slope_terms[op_.index(head, row + i)] = slope_terms_[i].value();
+    }
+  }
+
+  template <class T>
+  void Pack(Side& side, const Heads& from, int64_t row, int count, int head) const {
+    PackTransposed(from.at<T>(row, head), from.row_stride(), count, op_.head_size, side.transposed.data());
+    for (int i = 0; i < count; ++i) {
+      for (int d = 0; d < op_.head_size; d += kLanes) {
+        Store(&side.columns[(d / kPanel * kPanel + i) * kPanel + d % kPanel],
+              Load(from.at<T>(row + i, head) + d, op_.head_size - d));
+      }
+    }
+  }
+
+  void AddKeys(int64_t first_key, int keys, int position, int queries) {
+    for (Side& side : sides_) {
+      std::ranges::fill(side.products, 0);
+      AddProduct(side.products, kPanel, keys, &side.keys[first_key * width_], width_, 1,
+                 side.transposed.data(), op_.head_size);
+    }
+    for (int j = 0; j < CeilDiv(keys, kStep) * kStep; ++j) {
+      for (int i = 0; i < queries; ++i) {
+        float &score = sides_[0].products[j * kPanel + i], &weight = sides_[1].products[j * kPanel + i];
+        const int key = first_key + j, behind = position + i - key;
+        const ScoreGradient gradient = op_.Differentiate(states_[i], key, behind, j < keys, score, weight);
+        score = gradient.d_score, weight = gradient.weight;
+        if (op_.has_slopes()) slope_terms_[i].Add(gradient, behind);
+      }
+    }
+    AddProduct(d_queries_.data(), kPanel, op_.head_size, &sides_[0].keys[first_key * width_], 1, width_,
+               sides_[0].products, keys);
+    for (Side& side : sides_) {
+      for (int64_t column = 0; column < width_; column += kPanel) {
+        AddProduct(&side.sums[first_key * width_ + column], width_, keys, side.products, kPanel, 1,
+                   &side.columns[column * kPanel], queries);
+      }
+    }
+  }
+
+  template <class T>
+  void Write(T* to, const float* from, int stride, float scale) const {
+    for (int d = 0; d < op_.head_size; ++d) to[d] = T(from[d * stride] * scale);
+  }
+
+  const AttentionBackward& op_;
+  Sequence queries_, keys_;
+  int key_head_;
+  int64_t width_;
+  Side sides_[2];
+  std::vector<float> d_queries_;  // [width, queries]
+  QueryState states_[kPanel];
+  SlopeTerm slope_terms_[kPanel];
+};
+
+void DifferentiateHead(const AttentionBackward& op, int b, int key_head) {
+  HeadGradients gradients(op, b, key_head);
+  DispatchFloat(op.q.buffer, [&]<class T> { gradients.Run<T>(); });
+}
