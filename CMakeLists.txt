@@ -12,8 +12,12 @@ find_package(nanobind CONFIG REQUIRED)
 if(NOT XLA_INCLUDE_DIR)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0] + '/include', end='')"
-    OUTPUT_VARIABLE XLA_INCLUDE_DIR COMMAND_ERROR_IS_FATAL ANY)
+    OUTPUT_VARIABLE jaxlib_headers COMMAND_ERROR_IS_FATAL ANY)
+  # Copied, because an isolated build has jaxlib in a new place each time, which would defeat ccache.
+  set(XLA_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include)
+  file(COPY ${jaxlib_headers}/xla/ffi DESTINATION ${XLA_INCLUDE_DIR}/xla)
 endif()
+include(cmake/Ccache.cmake)
 include(cmake/Cuda.cmake)
 
 # A source file's name says how it is compiled, so a new op never touches this file:

@@ -1,0 +1,65 @@
+"""The command line."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import NoReturn
+
+from jax_ops.cli.records import FORMATS
+from jax_ops.cli.tasks import TASKS, Task
+
+_KEYWORDS = {"max_batch_tokens", *(keyword for task in TASKS.values() for keyword in task.keywords if "_" in keyword)}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see `{self.prog} --help`)")
+
+
+def _flag(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
+
+
+def spell_as_flags(message: str) -> str:
+    """The library's messages name keywords, and the command's user knows them as flags."""
+    return re.sub(rf"(?<![\w/.'-])({'|'.join(_KEYWORDS)})(?![\w/]|\.\w)", lambda match: _flag(match[0]), message)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="jax-ops", description="Runs BERT and GPT models on files of text, with no padding.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, task in TASKS.items():
+        _add_task(commands.add_parser(name, help=task.help, description=f"Writes {task.help}."), task)
+    info = commands.add_parser("info", help="the devices and kernels, and what a model can do")
+    info.add_argument("model", metavar="MODEL", nargs="?", help="a hub id or a folder")
+    _add_loading(info)
+
+    options, unknown = parser.parse_known_args(argv)
+    if getattr(options, "file", "") is None and unknown and (unknown[0] == "-" or not unknown[0].startswith("-")):
+        options.file = unknown.pop(0)  # before Python 3.13, argparse misses a FILE that follows a flag
+    if unknown:
+        commands.choices[options.command].error(f"unknown arguments: {' '.join(unknown)}")
+    return options
+
+
+def _add_task(parser: argparse.ArgumentParser, task: Task) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id or a folder")
+    add("file", metavar="FILE", nargs="?", help="default: standard input")
+    add("-o", "--output", metavar="OUT", help="a file for the JSON Lines; or for embed, a .npy file")
+    for keyword, how in task.keywords.items():
+        add(_flag(keyword), default=argparse.SUPPRESS, **how)
+
+    add = parser.add_argument_group("reading").add_argument
+    add("--format", choices=FORMATS, type=str.lower, help="default: by the extension, or else by the first character")
+    add("--field", action="append", metavar="NAME", help=f"what to read in place of {', then of '.join(task.fields)}")
+    add("--encoding", metavar="NAME", help="default: what a byte-order mark says, or UTF-8, or else Windows-1252")
+    add("--no-quotes", action="store_true", help="quotation marks in a table are ordinary characters")
+    _add_loading(parser)
+
+
+def _add_loading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: bfloat16 on a GPU, float32 on a CPU")
+    add("--max-batch-tokens", type=int, metavar="N", help="tokens in one batch; lower it if memory runs out")

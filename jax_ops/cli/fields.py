@@ -1,0 +1,30 @@
+"""A record, and how its fields are found by name."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+NO_ID: Any = object()
+
+
+class Record(NamedTuple):
+    line: int  # where it starts
+    values: tuple[Any, ...]
+    id: Any = NO_ID
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def find(field: str, names: Sequence[str]) -> int | None:
+    """The place of `field` among `names`: spelled exactly so or, failing that, in any letter case."""
+    places = [i for i, name in enumerate(names) if name == field]
+    places = places or [i for i, name in enumerate(names) if fold(name) == fold(field)]
+    if len(places) > 1:
+        raise ValueError(f"has {len(places)} fields called {field!r}; rename all but one")
+    return places[0] if places else None
+
+
+def missing(field: str, names: Iterable[str]) -> str:
+    shown = ", ".join(repr(name[:30]) for name in list(names)[:12])
+    return f"has no field {field!r}, only {shown or 'nothing'}; --field names the one to read"

@@ -1,0 +1,119 @@
+"""Reads records from CSV and TSV, as spreadsheets and scripts write them."""
+
+import csv
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax_ops.cli.fields import NO_ID, Record, find, fold, missing
+from jax_ops.cli.lines import MAX_RECORD_BYTES, TOO_LARGE, Lines, byte_size
+
+DELIMITERS = ",;\t|"
+MAX_TITLE_LINES = 20
+
+_NO_DELIMITER = "\x1f"
+_Numbered = Iterator[tuple[int, str]]
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    dialect: dict[str, Any]
+
+
+def read_table(lines: Lines, fields: Sequence[str], usual_delimiter: str, quotes: bool) -> Iterator[Record]:
+    csv.field_size_limit(MAX_RECORD_BYTES + 1)
+    numbered = lines.numbered()
+    header = _find_header(lines, numbered, fields, usual_delimiter)
+    if header is None:
+        return
+    try:
+        places, id_place = [find(field, header.names) or 0 for field in fields], find("id", header.names)
+    except ValueError as error:
+        raise lines.error(header.line, str(error)) from None
+    width, has_repeated = len(header.names), False
+    for number, cells in _rows(lines, numbered, header, quotes):
+        if not _filled(cells) and (width > 1 or cells != [""]):  # in one column, "" is an empty field
+            continue
+        if len(cells) < width or _filled(cells[width:]):
+            remedy = "a field with a delimiter or a line break in it needs quotes"
+            raise lines.error(number, f"has {len(cells)} fields, but the header has {width}; {remedy}")
+        if width > 1 and cells[:width] == header.names:
+            if not has_repeated:
+                lines.warn(number, "repeats the header; such lines are skipped")
+            has_repeated = True
+            continue
+        yield Record(number, tuple(cells[place] for place in places), NO_ID if id_place is None else cells[id_place])
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(1 for cell in cells if cell and not cell.isspace())
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _find_header(lines: Lines, numbered: _Numbered, fields: Sequence[str], usual_delimiter: str) -> _Header | None:
+    """Reads up to the first line that names all the fields, which also tells the delimiter. None for no content."""
+    delimiters, wanted = dict.fromkeys(usual_delimiter + DELIMITERS), set(map(fold, fields))
+    above: list[tuple[int, str]] = []
+    content = ((number, line) for number, line in numbered if line.strip(DELIMITERS + " \r\n"))
+    for number, line in itertools.islice(content, MAX_TITLE_LINES + 1):
+        for delimiter in delimiters:
+            names = _split(line, delimiter)
+            if wanted <= set(map(fold, names)) and _is_title(above, number, delimiter, _filled(names)):
+                if above and not above[-1][1].startswith("sep="):
+                    lines.warn(number, "is taken as the header, and what stands above it as a title")
+                return _header(number, line, names, delimiter)
+        above.append((number, line[:4096]))
+    if not above:
+        return None
+    number, names = max(
+        ((number, _split(line, delimiter)) for number, line in above[:3] for delimiter in delimiters),
+        key=lambda row: (len(wanted & set(map(fold, row[1]))), _filled(row[1])) if row[0] == above[0][0] else (0, 2),
+    )
+    absent = next(field for field in fields if fold(field) not in map(fold, names))
+    raise lines.error(number, f"the header {missing(absent, names)}")
+
+
+def _is_title(above: list[tuple[int, str]], header_line: int, delimiter: str, width: int) -> bool:
+    """Whether these lines are no table themselves, with the field's name as a value in one of its rows."""
+    is_set_apart = above and above[-1][0] < header_line - 1
+    wide = sum(_filled(_split(line, delimiter)) >= max(2, width) for _, line in above)
+    return not wide or bool(is_set_apart)
+
+
+def _header(number: int, line: str, names: list[str], delimiter: str) -> _Header:
+    is_one_column = len(names) == 1  # then a comma is part of the text, with quotes or without
+    while not names[-1].strip():
+        names.pop()
+    dialect = {"delimiter": _NO_DELIMITER if is_one_column else delimiter, "skipinitialspace": f"{delimiter} " in line}
+    return _Header(number, names, dialect)
+
+
+def _rows(lines: Lines, numbered: _Numbered, header: _Header, quotes: bool) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row, and the line on which it starts."""
+    start, size, tabs = 0, 0, set()
+
+    def feed() -> Iterator[str]:
+        nonlocal start, size
+        for number, line in numbered:
+            start, size = start or number, size + byte_size(line)
+            if size > MAX_RECORD_BYTES + 2:
+                raise lines.error(start, f"{TOO_LARGE}; is a closing quote missing?")
+            tabs.add((number > start, line.count("\t")))
+            yield line
+
+    remedy = "if the file does not quote its fields, give --no-quotes"
+    tabs_in_a_row = len(header.names) - 1 if header.dialect["delimiter"] == "\t" else -1
+    try:
+        quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+        for cells in csv.reader(feed(), strict=True, quoting=quoting, **header.dialect):
+            if tabs == {(False, tabs_in_a_row), (True, tabs_in_a_row)}:
+                raise lines.error(start, f"a quote joins this line to others that look like rows; {remedy}")
+            yield start, cells
+            start, size = 0, 0
+            tabs.clear()
+    except csv.Error as error:
+        raise lines.error(start, f"a quoted field is not closed properly ({error}); {remedy}") from None
