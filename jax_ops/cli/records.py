@@ -16,7 +16,9 @@ MAX_ID_DEPTH = 32
 _EXTENSIONS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **{".csv": "csv", ".tsv": "tsv", ".tab": "tsv"},
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
 }
 
 

@@ -37,7 +37,8 @@ def read_table(lines: Lines, fields: Sequence[str], usual_delimiter: str, quotes
             continue
         if len(cells) < width or _filled(cells[width:]):
             remedy = "a field with a delimiter or a line break in it needs quotes"
-            raise lines.error(number, f"has {len(cells)} fields, but the header has {width}; {remedy}")
+            count = f"{len(cells)} field{'s' * (len(cells) > 1)}"
+            raise lines.error(number, f"has {count}, but the header has {width}; {remedy}")
         if width > 1 and cells[:width] == header.names:
             if not has_repeated:
                 lines.warn(number, "repeats the header; such lines are skipped")
