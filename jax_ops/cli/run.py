@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
         results = job.results(itertools.chain(first, records))
         with tqdm(results, total=total, unit=" records", disable=output.isatty() or None) as bar:
             if as_npy:
-                write_npy(output, (vector for _, vector in bar), job.model.embedding_size)
+                write_npy(output, (vector for _, vector in bar), job.model.describe()["embedding_size"])
             else:
                 write_json_lines(output, itertools.starmap(job.to_json, bar))
 

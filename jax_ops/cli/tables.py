@@ -70,11 +70,10 @@ def _find_header(lines: Lines, numbered: _Numbered, fields: Sequence[str], usual
         above.append((number, line[:4096]))
     if not above:
         return None
-    number, names = max(
-        ((number, _split(line, delimiter)) for number, line in above[:3] for delimiter in delimiters),
-        key=lambda row: (len(wanted & set(map(fold, row[1]))), _filled(row[1])) if row[0] == above[0][0] else (0, 2),
-    )
-    absent = next(field for field in fields if fold(field) not in map(fold, names))
+    rows = [(number, max((_split(line, delimiter) for delimiter in delimiters), key=len)) for number, line in above]
+    likeliest = (row for row, below in itertools.pairwise(rows) if 1 < _filled(row[1]) >= len(below[1]))
+    number, names = next(likeliest, rows[0])
+    absent = next((field for field in fields if fold(field) not in map(fold, names)), fields[0])
     raise lines.error(number, f"the header {missing(absent, names)}")
 
 

@@ -11,7 +11,8 @@ from jax_ops.cli import loading, main
 class Lengths:
     """Embeds a text as its length and a third of that, reading a batch ahead as the real models do."""
 
-    embedding_size = 2
+    def describe(self):
+        return {"embedding_size": 2}
 
     def stream(self, task, records, **keywords):
         while batch := list(itertools.islice(records, 64)):

@@ -105,7 +105,7 @@ def test_an_old_file_survives_an_interrupt(number):
     Path("old").write_text("kept")
     # A test run in the background starts with Ctrl-C ignored, and would hand that on.
     with start("-o", "old", prefix=["env", "--default-signal=INT"], stdin=subprocess.PIPE) as process:
-        process.stdin.write(b"text\n" * 100_000)  # more than a pipe holds, so the command is at work after this
+        process.stdin.write(b"word\n" * 100_000)  # more than a pipe holds, so the command is at work after this
         process.stdin.flush()
         assert len(os.listdir()) == 3
         process.send_signal(number)
@@ -115,7 +115,7 @@ def test_an_old_file_survives_an_interrupt(number):
 
 def test_an_old_file_survives_a_write_that_fails():
     Path("old").write_text("kept")
-    Path("in.txt").write_text("text\n" * 10_000)
+    Path("in.txt").write_text("word\n" * 10_000)
     with start("in.txt", "-o", "old", prefix=["sh", "-c", 'ulimit -f 100 && exec "$@"', "sh"]) as process:
         assert process.stderr.read().endswith(b"jax-ops: error: old: File too large\n") and process.wait() == 2
     assert Path("old").read_text() == "kept" and sorted(os.listdir()) == ["in.txt", "old"]
@@ -127,7 +127,7 @@ def test_a_full_disk_behind_standard_output_is_one_line():
 
 
 def test_a_closed_pipe_ends_the_command_quietly():
-    Path("in.txt").write_text("text\n" * 50_000)
+    Path("in.txt").write_text("word\n" * 50_000)
     with start("in.txt", stdout=subprocess.PIPE) as process:
         assert json.loads(process.stdout.readline())["embedding"][0] == 4
         process.stdout.close()

@@ -97,7 +97,7 @@ def test_gives_the_records_of_the_clean_file(name):
         ("a.tsv", 'id\ttext\n1\t"open\n2\t5 inches"\n', "line 2: a quote joins this line .* --no-quotes"),
         ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: is not valid UTF-8, though line 1"),
         ("a.txt", "ok\nПривет, мир\n".encode("cp1251"), "line 2: is neither UTF-8 nor Windows-1252"),
-        ("a.txt", "こんにちは\n".encode("shift-jis"), "line 1: is neither UTF-8 nor Windows-1252"),
+        ("a.txt", "こんにちは\n".encode("shift-jis"), "line 1: .* --encoding"),
         ("a.txt", "one\ntwo\n".encode("utf-16")[:-3], "line 2: is not valid utf-16"),
         ("a.gz", gzip.compress(b"text", mtime=0), "line 1: has a NUL byte"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n', "line 3: is not JSON"),
