@@ -3,6 +3,9 @@
 //   ForEach     body(i) for each i: fills from a function of the index, or updates single elements
 //   GatherRows  out[row] = source[pick(row)], or a filler
 //   UpdateRows  target[place(row)] = rows[row], touching nothing else
+//   MoveRows    the general form of those two: route(i) names both ends of each copy
+//
+// sum_rows.h, fill_spans.h and scan.h hold three more.
 #pragma once
 
 #include <cstring>
@@ -18,68 +21,104 @@ namespace jax_ops {
 
 // What a functor returns in place of a row: GatherRows writes its filler there, and UpdateRows skips it.
 inline constexpr int64_t kNoRow = -1;
+// What it returns for an id outside its table: the row is filled with NaN, or with 0 if it holds integers.
+inline constexpr int64_t kBadRow = -2;
 
-// One element to repeat: the one at `element` (in the device's memory) if that is set, otherwise `bits`.
+HOST_DEVICE inline int64_t CheckedRow(int64_t id, int64_t rows) {
+  return 0 <= id && id < rows ? id : kBadRow;
+}
+
+// Splits an index by multiplying with a reciprocal. A GPU has no integer divider, and a few `/` for each
+// 16 bytes would make a copy wait for arithmetic.
+class Divider {
+ public:
+  struct Parts {
+    int64_t quotient, remainder;
+  };
+
+  explicit Divider(int64_t divisor)
+      : divisor_(divisor), reciprocal_(~uint64_t{0} / (divisor ? divisor : 1)) {}
+
+  HOST_DEVICE Parts operator()(int64_t index) const {
+#ifdef __CUDA_ARCH__
+    const int64_t estimate = __umul64hi(index, reciprocal_);
+#else
+    const int64_t estimate = static_cast<__uint128_t>(index) * reciprocal_ >> 64;
+#endif
+    const int64_t rest = index - estimate * divisor_;  // the estimate is at most one too small
+    return rest < divisor_ ? Parts{estimate, rest} : Parts{estimate + 1, rest - divisor_};
+  }
+
+ private:
+  int64_t divisor_;
+  uint64_t reciprocal_;
+};
+
+// What to repeat: the element at `element` (in the device's memory) if that is set, otherwise one byte.
 struct Filler {
+  uint8_t byte = 0;
   int element_bytes = 1;
-  uint64_t bits = 0;
   const void* element = nullptr;
 
-  static Filler From(const Tensor& scalar) { return {scalar.element_bytes, 0, scalar.data}; }
-  // The mark of a bad index: NaN in a float result and 0 in any other.
-  static Filler Invalid(const Tensor& like) {
-    const bool is_float =
-        like.type == Type::kFloat32 || like.type == Type::kFloat16 || like.type == Type::kBFloat16;
-    return {like.element_bytes, is_float ? ~uint64_t{0} >> (65 - 8 * like.element_bytes) : 0};
-  }
+  static Filler From(const Tensor& scalar) { return {0, scalar.element_bytes, scalar.data}; }
 
   template <class Unit>
   HOST_DEVICE Unit Repeated() const {
-    unsigned char bytes[sizeof(Unit)];
-    for (int i = 0; i < static_cast<int>(sizeof(Unit)); ++i) {
-      const int byte = i & (element_bytes - 1);
-      bytes[i] = element ? static_cast<const unsigned char*>(element)[byte] : bits >> 8 * (byte & 7);
-    }
+    uint64_t low = (element ? Read<uint8_t>() : byte) * 0x0101010101010101u;
+    if (element_bytes == 2) low = Read<uint16_t>() * 0x0001000100010001u;
+    if (element_bytes == 4) low = Read<uint32_t>() * 0x0000000100000001u;
+    if (element_bytes >= 8) low = Read<uint64_t>();
+    const uint64_t words[] = {low, element_bytes == 16 ? Read<uint64_t>(1) : low};
     Unit unit;
-    memcpy(&unit, bytes, sizeof(Unit));
+    memcpy(&unit, words, sizeof(Unit));
     return unit;
+  }
+
+ private:
+  template <class Word>
+  HOST_DEVICE uint64_t Read(int index = 0) const {
+    return static_cast<const Word*>(element)[index];
   }
 };
 
-namespace internal {
-
+// One row to copy. `from` may be kNoRow or kBadRow; a `to` of kNoRow skips the copy.
 struct Move {
   int64_t from, to;
 };
+
+namespace internal {
 
 struct RowCopy {
   const void* source;
   void* target;
   int64_t rows, row_bytes;
-  Filler filler;
+  Filler filler, bad;
 };
 
 template <int kBytes>
 struct alignas(kBytes) Unit {
-  std::conditional_t < kBytes<4, unsigned char, uint32_t> parts[kBytes < 4 ? kBytes : kBytes / 4];
+  std::conditional_t<(kBytes < 4), unsigned char, uint32_t> parts[kBytes < 4 ? kBytes : kBytes / 4];
 };
+
+inline void Repeat(char* to, int64_t bytes, const Filler& filler) {
+  const auto pattern = filler.Repeated<Unit<16>>();
+  const int64_t whole = bytes / 16 * 16;
+  for (int64_t at = 0; at < whole; at += 16) std::memcpy(to + at, &pattern, 16);
+  std::memcpy(to + whole, &pattern, bytes - whole);
+}
 
 template <class Route>
 void CopyRows(const Cpu& cpu, const RowCopy& copy, Route route) {
-  if (copy.row_bytes == 0) return;
-  const auto pattern = copy.filler.Repeated<Unit<16>>();
   cpu.ParallelFor(copy.rows, Cpu::Grain(copy.row_bytes / 4), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       const Move move = route(row);
       if (move.to == kNoRow) continue;
       char* to = static_cast<char*>(copy.target) + move.to * copy.row_bytes;
-      if (move.from != kNoRow) {
+      if (move.from >= 0) {
         std::memcpy(to, static_cast<const char*>(copy.source) + move.from * copy.row_bytes, copy.row_bytes);
-        continue;
+      } else {
+        Repeat(to, copy.row_bytes, move.from == kNoRow ? copy.filler : copy.bad);
       }
-      const int64_t whole = copy.row_bytes / 16 * 16;
-      for (int64_t at = 0; at < whole; at += 16) std::memcpy(to + at, &pattern, 16);
-      std::memcpy(to + whole, &pattern, copy.row_bytes - whole);
     }
   });
 }
@@ -93,47 +132,81 @@ __global__ void __launch_bounds__(kLoopThreads) ForEachKernel(int64_t count, Bod
   if (GlobalThread() < count) body(GlobalThread());
 }
 
-// A row is cut into pieces, and 2^lane_bits neighbouring threads move each piece.
+// Shares out rows of `width` units: a row is cut into pieces, and up to a warp of threads takes each piece.
+class RowPieces {
+ public:
+  // One thread's units. A thread past the last row has none.
+  struct Share {
+    int64_t row, first;
+    int step, reach;
+
+    __device__ explicit operator bool() const { return reach > 0; }
+    // Calls body(i, column) for each unit. After unrolling, i can index registers.
+    template <class Body>
+    __device__ void Each(Body body) const {
+#pragma unroll
+      for (int i = 0; i < kUnitsInFlight; ++i) {
+        if (i * step < reach) body(i, first + i * step);
+      }
+    }
+  };
+
+  RowPieces(int64_t rows, int64_t width)
+      : rows_(rows),
+        width_(width),
+        lane_bits_(std::min<int>(5, std::bit_width<uint64_t>(CeilDiv(width, width > 8 ? 2 : 1) - 1))),
+        by_pieces_(pieces()) {}
+
+  Grid grid() const { return {CeilDiv(rows_ * pieces() << lane_bits_, kLoopThreads), kLoopThreads}; }
+
+  __device__ Share Mine() const {
+    const int lanes = 1 << lane_bits_, span = lanes * kUnitsInFlight;
+    const auto [row, piece] = by_pieces_(GlobalThread() >> lane_bits_);
+    const int64_t first = piece * span + (threadIdx.x & (lanes - 1));
+    return {row, first, lanes, row < rows_ ? static_cast<int>(min(width_ - first, int64_t{span})) : 0};
+  }
+
+ private:
+  int64_t pieces() const { return CeilDiv(width_, kUnitsInFlight << lane_bits_); }
+
+  int64_t rows_, width_;
+  int lane_bits_;
+  Divider by_pieces_;
+};
+
+// Calls body.template operator()<Unit>() with the widest unit that divides the rows and both addresses.
+template <class Body>
+void DispatchUnit(int64_t row_bytes, const void* source, const void* target, Body body) {
+  const uint64_t bits = row_bytes | reinterpret_cast<uintptr_t>(source) | reinterpret_cast<uintptr_t>(target);
+  DispatchAtLeast<1, 2, 4, 8, 16>(uint64_t{1} << std::countr_zero(bits | 16),
+                                  [&]<int kBytes> { body.template operator()<Unit<kBytes>>(); });
+}
+
 template <class Unit, class Route>
-__global__ void __launch_bounds__(kLoopThreads)
-    CopyRowsKernel(RowCopy copy, int lane_bits, int64_t pieces, Route route) {
-  const int lanes = 1 << lane_bits;
-  const int64_t piece = GlobalThread() >> lane_bits, row = piece / pieces;
-  if (row >= copy.rows) return;
-  const Move move = route(row);
+__global__ void __launch_bounds__(kLoopThreads) CopyRowsKernel(RowCopy copy, RowPieces pieces, Route route) {
+  const auto share = pieces.Mine();
+  if (!share) return;
+  const Move move = route(share.row);
   if (move.to == kNoRow) return;
 
-  const int64_t width = copy.row_bytes / sizeof(Unit);
-  const int64_t first = (piece - row * pieces) * lanes * kUnitsInFlight + (threadIdx.x & (lanes - 1));
-  Unit units[kUnitsInFlight];
-  if (move.from == kNoRow) {
-    for (Unit& unit : units) unit = copy.filler.Repeated<Unit>();
+  const int64_t width = static_cast<uint64_t>(copy.row_bytes) / sizeof(Unit);
+  Unit* to = static_cast<Unit*>(copy.target) + move.to * width;
+  if (move.from >= 0) {
+    const Unit* from = static_cast<const Unit*>(copy.source) + move.from * width;
+    Unit units[kUnitsInFlight];
+    share.Each([&](int i, int64_t column) { units[i] = from[column]; });
+    share.Each([&](int i, int64_t column) { to[column] = units[i]; });
   } else {
-    const Unit* from = static_cast<const Unit*>(copy.source) + move.from * width + first;
-#pragma unroll
-    for (int i = 0; i < kUnitsInFlight; ++i) {
-      if (first + i * lanes < width) units[i] = from[i * lanes];
-    }
-  }
-  Unit* to = static_cast<Unit*>(copy.target) + move.to * width + first;
-#pragma unroll
-  for (int i = 0; i < kUnitsInFlight; ++i) {
-    if (first + i * lanes < width) to[i * lanes] = units[i];
+    const Unit unit = move.from == kNoRow ? copy.filler.Repeated<Unit>() : copy.bad.Repeated<Unit>();
+    share.Each([&](int, int64_t column) { to[column] = unit; });
   }
 }
 
 template <class Route>
 void CopyRows(const Cuda& cuda, const RowCopy& copy, Route route) {
-  if (copy.row_bytes == 0) return;
-  const uint64_t bits =
-      copy.row_bytes | reinterpret_cast<uintptr_t>(copy.source) | reinterpret_cast<uintptr_t>(copy.target);
-  DispatchAtLeast<1, 2, 4, 8, 16>(uint64_t{1} << std::countr_zero(bits | 16), [&]<int kBytes> {
-    const int64_t width = copy.row_bytes / kBytes;
-    const int lane_bits = std::min<int>(5, std::bit_width<uint64_t>(CeilDiv(width, width > 8 ? 2 : 1) - 1));
-    const int64_t pieces = CeilDiv(width, kUnitsInFlight << lane_bits);
-    Launch(cuda, CopyRowsKernel<Unit<kBytes>, Route>,
-           {CeilDiv(copy.rows * pieces << lane_bits, kLoopThreads), kLoopThreads}, copy, lane_bits, pieces,
-           route);
+  DispatchUnit(copy.row_bytes, copy.source, copy.target, [&]<class Unit> {
+    const RowPieces pieces(copy.rows, copy.row_bytes / sizeof(Unit));
+    Launch(cuda, CopyRowsKernel<Unit, Route>, pieces.grid(), copy, pieces, route);
   });
 }
 #endif
@@ -167,19 +240,31 @@ void ForEach(const Cuda& cuda, int64_t count, Body body) {
 }
 #endif
 
+// Makes the copies route(0) to route(count - 1), between buffers that are seen as rows of `width` elements.
+template <class Device, class Route>
+void MoveRows(const Device& device, const Tensor& target, const Tensor& source, int64_t count, int64_t width,
+              Route route, Filler filler = {}) {
+  if (width == 0) return;
+  const bool is_float =
+      target.type != Type::kInt32 && target.type != Type::kBool && target.type != Type::kOther;
+  const Filler bad{static_cast<uint8_t>(is_float ? 0xff : 0)};  // all ones is a NaN in every float type
+  internal::CopyRows(device, {source.data, target.data, count, width * target.element_bytes, filler, bad},
+                     route);
+}
+
 // The first `row_axes` axes of `out` number its rows; `source` has rows of the same width.
 template <class Device, class Pick>
 void GatherRows(const Device& device, const Tensor& out, int row_axes, const Tensor& source, Pick pick,
                 Filler filler = {}) {
-  internal::CopyRows(device, {source.data, out.data, out.size(0, row_axes), out.bytes(row_axes), filler},
-                     internal::Gathering<Pick>{pick});
+  MoveRows(device, out, source, out.size(0, row_axes), out.size(row_axes), internal::Gathering<Pick>{pick},
+           filler);
 }
 
 // The first `row_axes` axes of `rows` number its rows; `target` has rows of the same width.
 template <class Device, class Place>
 void UpdateRows(const Device& device, const Tensor& target, const Tensor& rows, int row_axes, Place place) {
-  internal::CopyRows(device, {rows.data, target.data, rows.size(0, row_axes), rows.bytes(row_axes), {}},
-                     internal::Updating<Place>{place});
+  MoveRows(device, target, rows, rows.size(0, row_axes), rows.size(row_axes),
+           internal::Updating<Place>{place});
 }
 
 }  // namespace jax_ops
