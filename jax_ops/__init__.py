@@ -7,6 +7,7 @@ nor a tokenizer, and starts no backend.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jax_ops.ops.alibi import alibi_slopes, ref_set_alibi_mask_value, set_alibi_mask_value
 from jax_ops.ops.attention import (
     ref_varlen_attention,
     ref_varlen_attention_qkv,
@@ -14,8 +15,61 @@ from jax_ops.ops.attention import (
     varlen_attention_qkv,
 )
 from jax_ops.ops.cache import kv_append, ref_kv_append
+from jax_ops.ops.contexts import (
+    compact_inputs,
+    find_context_dups,
+    ref_compact_inputs,
+    ref_find_context_dups,
+    ref_uncompact_caches,
+    ref_uncompact_outputs,
+    uncompact_caches,
+    uncompact_outputs,
+)
+from jax_ops.ops.gpt_embedding import (
+    gpt_embedding,
+    gpt_soft_prompt_embedding,
+    ref_gpt_embedding,
+    ref_gpt_soft_prompt_embedding,
+)
+from jax_ops.ops.gpt_layout import (
+    last_token_hidden_state,
+    ref_last_token_hidden_state,
+    ref_sum_length_dimension,
+    ref_tile_gpt_inputs,
+    ref_transpose_axis01,
+    sum_length_dimension,
+    tile_gpt_inputs,
+    transpose_axis01,
+)
+from jax_ops.ops.gpt_masks import (
+    build_decoder_attention_mask,
+    mask_padding_tokens,
+    ref_build_decoder_attention_mask,
+    ref_mask_padding_tokens,
+    ref_update_padding_count,
+    update_padding_count,
+)
+from jax_ops.ops.gpt_settings import optional_arg, seq_limit_len
 from jax_ops.ops.linear import bert_linear_residual, ref_bert_linear_residual
 from jax_ops.ops.logits import bert_unpack_start_end_logits, ref_bert_unpack_start_end_logits
+from jax_ops.ops.nested import (
+    batch_offsets,
+    nested_add,
+    nested_softmax,
+    nested_to_mask,
+    ref_batch_offsets,
+    ref_nested_add,
+    ref_nested_softmax,
+    ref_nested_to_mask,
+)
+from jax_ops.ops.nested_linear import (
+    nested_addmm,
+    nested_linear,
+    nested_matmul,
+    ref_nested_addmm,
+    ref_nested_linear,
+    ref_nested_matmul,
+)
 from jax_ops.ops.norm import bert_add_norm, bert_embedding, ref_bert_add_norm, ref_bert_embedding
 from jax_ops.ops.packed import Ragged
 from jax_ops.ops.ragged import (
@@ -32,22 +86,67 @@ _TEXT_NAMES = ("Answer", "Classification", "Generation", "load")
 
 __all__ = [
     "Ragged",
+    "alibi_slopes",
+    "batch_offsets",
     "bert_add_norm",
     "bert_embedding",
     "bert_linear_residual",
     "bert_unpack_start_end_logits",
+    "build_decoder_attention_mask",
+    "compact_inputs",
+    "find_context_dups",
+    "gpt_embedding",
+    "gpt_soft_prompt_embedding",
     "jagged_to_padded_dense",
     "kv_append",
+    "last_token_hidden_state",
+    "mask_padding_tokens",
+    "nested_add",
+    "nested_addmm",
+    "nested_linear",
+    "nested_matmul",
+    "nested_softmax",
+    "nested_to_mask",
+    "optional_arg",
     "padded_dense_to_jagged",
+    "ref_batch_offsets",
     "ref_bert_add_norm",
     "ref_bert_embedding",
     "ref_bert_linear_residual",
     "ref_bert_unpack_start_end_logits",
+    "ref_build_decoder_attention_mask",
+    "ref_compact_inputs",
+    "ref_find_context_dups",
+    "ref_gpt_embedding",
+    "ref_gpt_soft_prompt_embedding",
     "ref_jagged_to_padded_dense",
     "ref_kv_append",
+    "ref_last_token_hidden_state",
+    "ref_mask_padding_tokens",
+    "ref_nested_add",
+    "ref_nested_addmm",
+    "ref_nested_linear",
+    "ref_nested_matmul",
+    "ref_nested_softmax",
+    "ref_nested_to_mask",
     "ref_padded_dense_to_jagged",
+    "ref_set_alibi_mask_value",
+    "ref_sum_length_dimension",
+    "ref_tile_gpt_inputs",
+    "ref_transpose_axis01",
+    "ref_uncompact_caches",
+    "ref_uncompact_outputs",
+    "ref_update_padding_count",
     "ref_varlen_attention",
     "ref_varlen_attention_qkv",
+    "seq_limit_len",
+    "set_alibi_mask_value",
+    "sum_length_dimension",
+    "tile_gpt_inputs",
+    "transpose_axis01",
+    "uncompact_caches",
+    "uncompact_outputs",
+    "update_padding_count",
     "varlen_attention",
     "varlen_attention_qkv",
 ]
