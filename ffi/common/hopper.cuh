@@ -147,6 +147,10 @@ inline CUtensorMap TensorMap(const void* data, std::initializer_list<MapAxis> ax
   return map;
 }
 
+__device__ inline void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 __device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int x, int y, int z) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], "

@@ -1,5 +1,6 @@
 """The factory: one declaration gives a primitive with its checks, lowerings and transformation rules."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -79,6 +80,14 @@ class Op:
         dead code, so give a costly one an op of its own.
         """
         self.vjp = derivatives.Vjp(forward, backward)
+
+    @functools.cache  # noqa: B019 (ops live as long as the process)
+    def labelled(self, label: str) -> "Op":
+        """The same primitive, with errors that name the public op `label`."""
+        op = copy.copy(self)
+        op.label, op.signature = label, copy.copy(self.signature)
+        op.signature.op_name = label
+        return op
 
     def __call__(self, *operands: Any, implementation: Implementation = None, **attrs: Any) -> Any:
         if implementation not in (None, "kernel", "reference"):

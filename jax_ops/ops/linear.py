@@ -1,13 +1,16 @@
 """Linear layers with a fused epilogue: our own GEMM where it wins, and XLA's dot elsewhere."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_ops._core import Implementation, Op, twin
-from jax_ops.ops.norm import bert_add_norm
+from jax_ops._core import Implementation, Op, Problem, twin
+from jax_ops._core.extension import gpu_capability
+from jax_ops.ops.norm import bert_add_norm, layer_norm
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "none": lambda x: x,
@@ -22,24 +25,89 @@ def matmul_precision() -> jax.lax.Precision | None:
     return None if jax.config.jax_default_matmul_precision else jax.lax.Precision.HIGHEST  # type: ignore[attr-defined]
 
 
-def _linear(input: jax.Array, weight: jax.Array, bias: Any, out: Any = None, *, activation: str = "none") -> jax.Array:
+def _sums(input: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
     sums = jnp.einsum("...k,nk->...n", input, weight, precision=matmul_precision(), preferred_element_type=jnp.float32)
-    if bias is not None:
-        sums += bias
-    sums = ACTIVATIONS[activation](sums)
-    return (sums if out is None else sums + out).astype(input.dtype)
+    return sums if bias is None else sums + bias
 
 
-_LINEAR = Op(
-    "linear", "input: Float[... k], weight: Float[n k], bias: Float[n]? -> Float[... n]", _linear, independent=["..."]
+def _linear(input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str) -> jax.Array:
+    return ACTIVATIONS[activation](_sums(input, weight, bias)).astype(input.dtype)
+
+
+def _linear_with_pre_activation(input: Any, weight: Any, bias: Any, *, activation: str) -> tuple[jax.Array, jax.Array]:
+    sums = _sums(input, weight, bias)
+    return ACTIVATIONS[activation](sums).astype(input.dtype), sums.astype(input.dtype)
+
+
+def _bias_activation(input: jax.Array, bias: jax.Array | None, *, activation: str) -> jax.Array:
+    return ACTIVATIONS[activation](input.astype(jnp.float32) + (0 if bias is None else bias)).astype(input.dtype)
+
+
+def _dot_then_activation(input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str) -> jax.Array:
+    # Rounding the product at once lets cuBLAS write the 16-bit result itself.
+    product = jnp.einsum("...k,nk->...n", input, weight, precision=matmul_precision())
+    if activation == "none":
+        return product if bias is None else product + bias
+    return _BIAS_ACTIVATION(product, bias, activation=activation)
+
+
+def _linear_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *norm: Any, epsilon: float) -> jax.Array:
+    return layer_norm(_sums(input, weight, bias) + residual, norm[0], norm[1], epsilon).astype(input.dtype)
+
+
+def _linear_then_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *norm: Any, epsilon: float) -> jax.Array:
+    return bert_add_norm(linear(input, weight, bias), residual, norm[0], norm[1], epsilon)
+
+
+def _unsupported(problem: Problem, platform: str) -> str | None:
+    if platform != "cuda":
+        return None
+    if gpu_capability() != 90 or problem["Float"] == jnp.float32:
+        return "the CUDA GEMM is for float16 and bfloat16 on Hopper"
+    if problem["n"] % 32 or problem["k"] % 8 or not problem["k"]:
+        return f"the CUDA GEMM needs n to be a multiple of 32 and k of 8, got n = {problem['n']} and k = {problem['k']}"
+    return None
+
+
+def _norm_unsupported(problem: Problem, platform: str) -> str | None:
+    if platform == "cuda" and problem["n"] not in (192, 384, 768):
+        return f"the CUDA GEMM normalises rows of 192, 384 or 768, got {problem['n']}"
+    return _unsupported(problem, platform)
+
+
+def _dot_is_faster(problem: Problem, platform: str) -> bool:
+    # The CUDA kernel reads the weights again for each band of rows, so they must fit the L2 cache.
+    return platform == "cuda" and problem["n"] * problem["k"] > 8 << 20
+
+
+def _unfused_norm_is_faster(problem: Problem, platform: str) -> bool:
+    # The fused norm comes only with large tiles, which a few rows cannot spread over the GPU.
+    return platform == "cuda" and math.prod(problem["..."]) * problem["n"] < 1 << 20
+
+
+_OPERANDS = "input: Float[... k], weight: Float[n k], bias: Float[n]?"
+_gemm = functools.partial(Op, independent=["..."], unsupported=_unsupported, prefer_reference=_dot_is_faster)
+
+_BIAS_ACTIVATION = Op(
+    "bias_activation", "input: Float[... n], bias: Float[n]? -> Float[... n]", _bias_activation, independent=["..."]
 )
-
-_LINEAR_RESIDUAL = Op(
+_LINEAR = _gemm("linear", f"{_OPERANDS} -> Float[... n]", _linear, unfused=_dot_then_activation)
+_LINEAR_WITH_PRE_ACTIVATION = _gemm(
+    "linear_with_pre_activation", f"{_OPERANDS} -> Float[... n], Float[... n]", _linear_with_pre_activation
+)
+_LINEAR_RESIDUAL = _gemm(
     "bert_linear_residual",
-    "input: Float[... k], weight: Float[n k], bias: Float[n]?, out: Float[... n] -> Float[... n]",
-    _linear,
-    independent=["..."],
+    f"{_OPERANDS}, out: Float[... n] -> Float[... n]",
+    lambda input, weight, bias, out: (_sums(input, weight, bias) + out).astype(out.dtype),
     aliases={"out": 0},
+)
+_LINEAR_ADD_NORM = _gemm(
+    "linear_add_norm",
+    f"{_OPERANDS}, residual: Float[... n], ln_weight: Weight[n], ln_bias: Weight[n] -> Float[... n]",
+    _linear_add_norm,
+    unfused=_linear_then_add_norm,
+    unsupported=_norm_unsupported,
+    prefer_reference=_unfused_norm_is_faster,
 )
 
 
@@ -49,10 +117,11 @@ def linear(
     bias: jax.Array | None = None,
     *,
     activation: str | None = None,
+    label: str = "linear",
     implementation: Implementation = None,
 ) -> jax.Array:
     """`activation(input[..., k] @ weight[n, k].T + bias[n])`, for the models and the nested ops."""
-    return _LINEAR(input, weight, bias, activation=activation or "none", implementation=implementation)
+    return _LINEAR.labelled(label)(input, weight, bias, activation=activation or "none", implementation=implementation)
 
 
 def linear_add_norm(
@@ -67,8 +136,8 @@ def linear_add_norm(
     implementation: Implementation = None,
 ) -> jax.Array:
     """Layer norm of `input @ weight.T + bias + residual`: the end of each half of a BERT layer."""
-    projected = linear(input, weight, bias, implementation=implementation)
-    return bert_add_norm(projected, residual, ln_weight, ln_bias, epsilon, implementation=implementation)
+    operands = (input, weight, bias, residual, ln_weight, ln_bias)
+    return _LINEAR_ADD_NORM(*operands, epsilon=float(epsilon), implementation=implementation)
 
 
 def bert_linear_residual(

@@ -1,11 +1,85 @@
+import numpy as np
+from scipy.special import erfc
+
 import jax_ops
+from jax_ops._core.extension import gpu_capability
+from jax_ops.ops import linear
+from tests.ops.cases.norm import layer_norm
 from tests.ops.spec import Args, Spec
 
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * erfc(-x / np.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def linear_oracle(x, weight, bias, activation=None):
+    return ACTIVATIONS[activation](x @ weight.T + (0 if bias is None else bias))
+
+
+def operands(d, rows, n, k, bias=True):
+    return d.floats(*rows, k), d.floats(n, k, scale=k**-0.5), d.floats(n) if bias else None
+
+
+def plain(*rows, n, k, bias=True, **how):
+    return lambda d: Args(*operands(d, rows, n, k, bias), **how)
+
+
+def residual(*rows, n, k):
+    return lambda d: Args(*operands(d, rows, n, k), d.floats(*rows, n))
+
+
+def normalised(*rows, n, k, shift=0, weights=None):
+    def case(d):
+        norm = (d.floats(n).astype(weights or d.dtype) for _ in range(2))
+        return Args(*operands(d, rows, n, k), d.floats(*rows, n, shift=shift), *norm, 1e-12)
+
+    return case
+
+
+def has_gemm(platform, arrays):
+    n, k = arrays[1].shape
+    return platform == "cpu" or (gpu_capability() == 90 and arrays[1].itemsize == 2 and n % 32 == 0 and k % 8 == 0)
+
+
+# On Hopper, a few rows take the small tiles. Many take the large ones: several to a block, and ragged at each edge.
 SPECS = [
     Spec(
         jax_ops.bert_linear_residual,
-        lambda x, weight, bias, out: x @ weight.T + bias + out,
-        cases={"small": lambda d: Args(d.floats(2, 5, 64), d.floats(24, 64), d.floats(24), d.floats(2, 5, 24))},
-        has_kernel=lambda platform, arrays: False,
-    )
+        lambda x, weight, bias, out: linear_oracle(x, weight, bias) + out,
+        has_kernel=has_gemm,
+        cases={
+            "two row axes": residual(2, 5, n=32, k=64),
+            "odd sizes": residual(13, n=7, k=70),
+            "many rows": residual(4300, n=416, k=136),
+            "no rows": residual(0, n=32, k=8),
+        },
+        wrong_types={r"out must have shape \[..., n\]": lambda d: Args(*operands(d, [2], 32, 8), d.floats(2, 8))},
+    ),
+    Spec(
+        linear.linear,
+        linear_oracle,
+        has_kernel=has_gemm,
+        cases={
+            "gelu": plain(2, 5, n=64, k=40, activation="gelu"),
+            "odd sizes": plain(9, n=70, k=7, activation="gelu"),
+            "relu, no bias": plain(129, n=96, k=8, bias=False, activation="relu"),
+            "deep": plain(190, n=2304, k=1160, activation="gelu_tanh"),
+            "many rows": plain(4300, n=1568, k=72, activation="gelu"),
+            "one band of rows": plain(100, n=6400, k=8),
+        },
+    ),
+    Spec(
+        linear.linear_add_norm,
+        lambda x, weight, bias, residual, *norm: layer_norm(linear_oracle(x, weight, bias) + residual, *norm),
+        has_kernel=lambda platform, arrays: has_gemm(platform, arrays) and (platform == "cpu" or len(arrays[1]) >= 192),
+        cases={
+            "one block": normalised(2, 3, n=192, k=16),
+            "two blocks": normalised(300, n=384, k=392, shift=4, weights=np.float32),
+            "four blocks, many rounds": normalised(22_001, n=768, k=8),
+            "narrow": normalised(5, n=40, k=24),
+        },
+    ),
 ]
