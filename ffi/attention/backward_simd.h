@@ -1,6 +1,5 @@
 // Attention's gradients on the CPU. A task is one key/value head of one sequence: it keeps the sums for all
 // its keys, and passes the queries of the group over them a panel at a time.
-#include "common/panel_simd.h"
 
 constexpr int kKeyBlock = 64, kStep = 4;
 
