@@ -59,7 +59,7 @@ struct AttentionBackward : Attention {
                                           float d_weight) const {
     const float exponent = qk * scale_log2() - query.log_sum_exp - query.slope * abs(behind);
     const float probability = exists && (!causal || behind >= 0) ? exp2f(exponent) : 0;
-    const float kept = !dropout ? 1 : dropout.Keeps(query.seed, key) ? dropout.boost : 0;
+    const float kept = dropout.Keeps(query.seed, key) ? dropout.boost : 0;  // 1 without dropout
     return {probability, probability * kept, probability * (d_weight * kept - query.delta)};
   }
 

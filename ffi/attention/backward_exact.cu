@@ -131,8 +131,7 @@ __global__ void __launch_bounds__(kThreads) ExactGradients(const __grid_constant
 
 }  // namespace
 
-void Run(const Cuda& cuda, const AttentionBackward& op) {
-  if (RunOnTensorCores(cuda, op)) return;
+void DifferentiateExactly(const Cuda& cuda, const AttentionBackward& op) {
   const int slabs = CeilDiv(op.head_size, kSlab);
   DispatchFloat(op.q.buffer, [&]<class T> {
     Launch(cuda, ExactGradients<T, false>, {BackwardTile<kRows, false>::Blocks(op) * slabs, kThreads}, op);

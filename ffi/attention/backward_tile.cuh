@@ -85,7 +85,7 @@ __device__ inline float SumSlopeTerm(const SlopeTerm& term) {
       .value();
 }
 
-// Half precision, head sizes 32, 64 and 128, aligned buffers; false for any other problem.
-bool RunOnTensorCores(const Cuda& cuda, const AttentionBackward& op);
+void DifferentiateExactly(const Cuda& cuda, const AttentionBackward& op);   // any type and head size
+void DifferentiateOnHopper(const Cuda& cuda, const AttentionBackward& op);  // 16-bit types; head size 64
 
 }  // namespace jax_ops
