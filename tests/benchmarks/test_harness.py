@@ -1,0 +1,65 @@
+"""The benchmark runner, tried on the CPU at tiny sizes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from benchmarks import compare
+from benchmarks.harness import jax_side, rows, runner
+
+
+def test_a_smoke_run_times_and_checks_our_side(tmp_path):
+    patterns = ["encoder/minilm/queries/jax_ops", "linear_residual/768x768/*", "--skip", "*-reference"]
+    command = [sys.executable, "-m", "benchmarks", "--smoke", "--no-torch", "-j1", "-o", tmp_path / "out", *patterns]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    results = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()[1:]]
+    assert {row["name"]: "off_twin" in row for row in results if row["us"] > 0} == {
+        "encoder/minilm/queries/jax_ops": True,
+        "linear_residual/768x768/jax_ops": True,
+        "linear_residual/768x768/xla": False,
+    }
+
+
+def test_every_target_has_our_row():
+    ours = {address.case for address in rows.discover(torch=False) if address.who == "jax_ops"}
+    targets = {case for group in compare.TARGETS.values() for pattern in group for case in compare.expand(pattern)}
+    assert targets <= ours
+
+
+def test_rows_that_fail_or_crash_do_not_stop_the_others():
+    names = ["a/before", "a/raises", "a/crashes", "b/crashes-when-timed", "c/after"]
+    addresses = [rows.Address("tests.benchmarks.faulty_rows", name) for name in names]
+    results = runner.run(addresses, runner.Options(jobs=1, prepare_seconds=600, kernels=False))
+    assert {result["name"]: result.get("error") for result in results} == {
+        "a/before": None,
+        "a/raises": "ZeroDivisionError: division by zero",
+        "a/crashes": "the worker died with status 3",
+        "b/crashes-when-timed": "the worker died with status 4",
+        "c/after": None,
+    }
+
+
+@pytest.mark.parametrize("wrong", [jnp.nan, 100.0])
+def test_one_wrong_value_is_caught_before_timing(wrong):
+    timer = jax_side.call_timer(lambda x: x.at[5].set(wrong), jnp.ones(999), twin=lambda x: x)
+    assert "differs from the twin" in timer.facts["error"]
+
+
+def test_xla_neither_merges_nor_drops_the_repeated_calls():
+    inputs = [{0: jnp.ones((64, 64))}] * 5
+    program = jax.jit(lambda inputs: jax_side._many_calls(jnp.sort, {}, [{}], inputs))
+    assert program.lower(inputs).compile().as_text().count(" sort(") == 5
+
+
+def test_groups_globs_and_skips_choose_rows():
+    names = ["add_norm/16384x768/xla", "add_norm/16384x768/compiled", "a/x/jax_ops", "a/y/jax_ops", "a/z/jax_ops"]
+    addresses = [rows.Address("module", name) for name in names]
+    chosen = lambda *how: [address.name for address in rows.select(addresses, *how)]
+    assert chosen(["first-run"], [], False) == names[:2]
+    assert chosen(["first-run"], [], True) == names[1:2]
+    assert chosen(["a/{x,y}/*"], ["*/y/*"], False) == names[2:3]
