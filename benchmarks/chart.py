@@ -57,7 +57,7 @@ def draw(results: str, output: str) -> None:
         panel.spines[["top", "right"]].set_visible(False)
     gpu = next((row["gpu"] for row in map(json.loads, Path(results).read_text().splitlines()) if "gpu" in row), "a GPU")
     figure.suptitle(f"All encoder layers in bfloat16 on {gpu}")
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(output, dpi=150, metadata={"Date": None})
 
 
