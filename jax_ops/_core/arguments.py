@@ -9,6 +9,7 @@ import numpy as np
 from jax_ops._core.signature import Term
 
 _INT32 = np.iinfo(np.int32)
+_ARRAYS = (jax.Array, np.ndarray)
 
 
 def as_index(value: Any) -> Any:
@@ -25,7 +26,7 @@ def as_index(value: Any) -> Any:
 
 def as_operand(op_name: str, term: Term, value: Any) -> Any:
     def as_array(array: Any) -> Any:
-        if array is None or (isinstance(array, jax.Array | np.ndarray) and term.kind != "Index"):
+        if array is None or (isinstance(array, _ARRAYS) and term.kind != "Index"):
             return array
         converted = as_index(array) if term.kind == "Index" else np.asarray(array)
         if converted.dtype.kind in "OUS":
@@ -56,3 +57,11 @@ def as_real(op_name: str, name: str, value: Any) -> float:
     if not isinstance(value, int | float):
         raise TypeError(f"{op_name}: {name} must be a number, got {value!r}")
     return float(value)
+
+
+def as_factor(op_name: str, name: str, value: Any) -> Any:
+    """A number as a float32 operand, so that it may be traced and changing it never recompiles."""
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "iu"):
+        raise TypeError(f"{op_name}: {name} must be a real number, got {value!r}")
+    return array.astype(np.float32)

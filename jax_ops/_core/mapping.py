@@ -1,5 +1,6 @@
 """The vmap rule: fold the mapped axis into an independent one, so that one launch serves it."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -39,6 +40,8 @@ def _folded(
                 x = x.reshape(*slot.shape[:at], size * slot.shape[at], *slot.shape[at + 1 :])
         operands.append(x)
     starts = [axes.start for slot in problem.results if (axes := slot.find(dims)) is not None]
+    if dims == ["*outer"] and problem["axis"] >= 0:
+        call = dataclasses.replace(call, attr_items=tuple((call.attrs | {"axis": problem["axis"] + 1}).items()))
     folded = sharding.apply(call.bind, call, call.problem(operands), operands)  # the mapped axis may be sharded
     results = zip(folded, problem.results, starts, strict=True)
     return [x.reshape(*slot.shape[:at], size, *slot.shape[at:]) for x, slot, at in results], starts

@@ -4,10 +4,12 @@
 
 An axis is a name, a number, a formula such as `B+1`, or one run of any number of axes (`...` or `*name`).
 A name may also be that of an integer attribute. `?` allows None. `*N` makes the term a list of N members;
-names that occur only in lists may differ from member to member.
+names that occur only in lists may differ from member to member. In `[*outer L *inner]`, the attribute `axis`
+says where `L` stands.
 
     Float            float32, float16 or bfloat16, the same wherever it occurs
     Weight           the Float type, or float32
+    Mask             the Float type, or bool
     Data, Data2...   any type, the same wherever it occurs
     Index            int32 or int64; the op sees int32
     Bool, F32, U32   that type
@@ -15,23 +17,38 @@ names that occur only in lists may differ from member to member.
 
 import dataclasses
 import functools
+import itertools
 import re
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
 _FIXED = {"Index": np.dtype("int32"), "Bool": np.dtype(bool), "F32": np.dtype("float32"), "U32": np.dtype("uint32")}
+_FLOAT_OR = {"Weight": np.dtype("float32"), "Mask": np.dtype(bool)}
 _TERM = re.compile(r"(?:(\w+): )?(\w+)\[([^]]*)\](\?)?(?:\*(\w+))?")
 
-Scope = MutableMapping[str, Any]
+Scope = dict[str, Any]
 
 
 def is_run(dim: str) -> bool:
     return dim == "..." or dim.startswith("*")
+
+
+def _is_formula(dim: str) -> bool:
+    return not (dim.isidentifier() or is_run(dim))
+
+
+@functools.cache
+def _axes(dims: tuple[str, ...], rank: int, outer: int) -> list[range] | None:
+    """None if an array of this rank cannot have these dims."""
+    free = rank - outer - sum(not is_run(dim) for dim in dims)
+    sizes = [outer if dim == "*outer" else free if is_run(dim) else 1 for dim in dims]
+    if free < 0 or sum(sizes) != rank:
+        return None
+    return [range(end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,18 +68,16 @@ class Slot:
     member: int | None
     shape: tuple[int, ...]
     dtype: np.dtype
+    outer: int = 0  # how many axes `*outer` covers, if the term has it
 
     @property
     def name(self) -> str:
         return self.term.name if self.member is None else f"{self.term.name}[{self.member}]"
 
-    @functools.cached_property
-    def axes(self) -> dict[int, range]:
+    @property
+    def axes(self) -> list[range]:
         """For each of the term's dims, by position, the axes that it covers."""
-        extra, start, axes = len(self.shape) - len(self.term.dims), 0, {}
-        for position, dim in enumerate(self.term.dims):
-            axes[position] = range(start, start := start + 1 + extra * is_run(dim))
-        return axes
+        return _axes(self.term.dims, len(self.shape), self.outer) or []
 
     def find(self, dims: Sequence[str]) -> range | None:
         """The axes of the first of `dims` that this array has."""
@@ -93,26 +108,26 @@ class Signature:
             for side in text.split("->")
         )
         single = [term for term in self.operands + self.results if not term.count]
-        self._shared = {"Float", *(term.kind for term in single), *(dim for term in single for dim in term.dims)}
+        self._shared = {dim for term in single for dim in term.dims}
 
     def match(self, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Problem:
         """Checks `operands` (anything with a shape and a dtype, None, or a list of those), and derives the results."""
         scope = dict(attrs)
-        members: list[Scope] = []
-
-        def scope_of(member: int | None) -> Scope:
-            members.extend(ChainMap({}, scope) for _ in range(len(members), (member or 0) + 1))
-            return scope if member is None else members[member]
-
         slots = list(self._slots(operands, scope))
-        # Formulas and Weight refer to what plain names and Float have bound, so they go second.
-        for late in (False, True):
-            for slot in slots:
-                self._match_shape(slot, scope, scope_of(slot.member), late)
-                if late == (slot.term.kind == "Weight"):
-                    self._match_type(slot, scope if slot.term.kind in self._shared else scope_of(slot.member))
+        count = max((scope.get(term.count, 0) for term in self.operands), default=0)
+        own: list[Scope] = [{} for _ in range(count)]
+        # Formulas, Weight and Mask refer to what plain names and Float have bound, so they go second.
+        for slot in slots:
+            self._match_names(slot, scope, scope if slot.member is None else own[slot.member])
+            if slot.term.kind not in _FLOAT_OR:
+                self._match_type(slot, scope)
+        members = [scope | names for names in own]
+        for slot in slots:
+            self._match_formulas(slot, scope if slot.member is None else members[slot.member])
+            if slot.term.kind in _FLOAT_OR:
+                self._match_type(slot, scope)
         results = [
-            self._result(term, member, scope_of(member))
+            self._result(term, member, members[member] if members and member is not None else scope)
             for term in self.results
             for member in (range(scope[term.count]) if term.count else [None])
         ]
@@ -126,38 +141,54 @@ class Signature:
                 )
             for member, array in enumerate(operand) if term.count else [(None, operand)]:
                 if array is not None:
-                    yield Slot(term, member, tuple(array.shape), np.dtype(array.dtype))
+                    slot = Slot(term, member, tuple(array.shape), np.dtype(array.dtype))
+                    yield self._around_axis(slot, scope["axis"]) if "*outer" in term.dims else slot
                 elif not term.optional:
-                    raise TypeError(f"{self.op_name}: {term.name} must be an array, got None")
+                    name = term.name if member is None else f"{term.name}[{member}]"
+                    raise TypeError(f"{self.op_name}: {name} must be an array, got None")
 
-    def _match_shape(self, slot: Slot, shared: Scope, own: Scope, late: bool) -> None:
-        dims = slot.term.dims
-        has_run = any(map(is_run, dims))
-        fits = len(slot.shape) >= len(dims) - 1 if has_run else len(slot.shape) == len(dims)
-        known = dict(own)
-        for position, dim in enumerate(dims if fits else ()):
-            axes = slot.axes[position]
-            size = slot.shape[axes.start : axes.stop] if is_run(dim) else slot.shape[axes.start]
-            scope = shared if dim in self._shared else own
-            if is_run(dim) or dim.isidentifier():
+    def _around_axis(self, slot: Slot, axis: Any) -> Slot:
+        if not isinstance(axis, int) or isinstance(axis, bool):
+            raise TypeError(f"{self.op_name}: axis must be an integer, got {axis!r}")
+        if not -len(slot.shape) <= axis < len(slot.shape):
+            raise ValueError(f"{self.op_name}: {slot.name} must have an axis {axis}, got shape {slot.shape}")
+        return Slot(slot.term, slot.member, slot.shape, slot.dtype, axis % len(slot.shape))
+
+    def _match_names(self, slot: Slot, shared: Scope, own: Scope) -> None:
+        axes = _axes(slot.term.dims, len(slot.shape), slot.outer)
+        fits, bound = axes is not None, []
+        for dim, span in zip(slot.term.dims, axes or (), strict=False):
+            if not _is_formula(dim):
+                size = slot.shape[span.start : span.stop] if is_run(dim) else slot.shape[span.start]
+                scope = shared if dim in self._shared or dim in shared else own
+                bound += [dim] * (dim not in scope)
                 fits &= scope.setdefault(dim, size) == size
-            elif late and (plus := re.fullmatch(r"([A-Za-z_]+)\+(\d+)", dim)):
-                fits &= scope.setdefault(plus[1], max(0, slot.shape[axes.start] - int(plus[2]))) + int(plus[2]) == size
-            elif late:
-                fits &= _evaluate(dim, own) == size
         if not fits:
-            names = dict.fromkeys(name for dim in dims for name in ([dim] if is_run(dim) else re.findall(r"\w+", dim)))
-            sizes = ", ".join(f"{name} = {known[name]}" for name in names if name in known)
-            wanted = f"[{', '.join(dims)}]" + (f" with {sizes}" if sizes else "")
-            raise ValueError(f"{self.op_name}: {slot.name} must have shape {wanted}, got {slot.shape}")
+            self._refuse_shape(slot, {name: size for name, size in (shared | own).items() if name not in bound})
+
+    def _match_formulas(self, slot: Slot, scope: Scope) -> None:
+        for dim, span in zip(slot.term.dims, slot.axes, strict=True):
+            if _is_formula(dim):
+                size = slot.shape[span.start]
+                if (plus := re.fullmatch(r"([A-Za-z_]+)\+(\d+)", dim)) and size >= int(plus[2]):
+                    scope.setdefault(plus[1], size - int(plus[2]))
+                if (plus and plus[1] not in scope) or _evaluate(dim, scope) != size:
+                    self._refuse_shape(slot, scope)
+
+    def _refuse_shape(self, slot: Slot, known: Scope) -> NoReturn:
+        dims = slot.term.dims
+        names = dict.fromkeys(name for dim in dims for name in ([dim] if is_run(dim) else re.findall(r"\w+", dim)))
+        sizes = ", ".join(f"{name} = {known[name]}" for name in names if name in known)
+        wanted = f"[{', '.join(dims)}]" + (f" with {sizes}" if sizes else "")
+        raise ValueError(f"{self.op_name}: {slot.name} must have shape {wanted}, got {slot.shape}")
 
     def _match_type(self, slot: Slot, scope: Scope) -> None:
         kind = slot.term.kind
         allowed: Sequence[np.dtype]
         if kind in _FIXED:
             allowed = [_FIXED[kind]]
-        elif kind == "Weight":
-            allowed = list(dict.fromkeys([scope["Float"], FLOATS[0]]))
+        elif kind in _FLOAT_OR:
+            allowed = list(dict.fromkeys([scope["Float"], _FLOAT_OR[kind]]))
         elif kind == "Float" and kind not in scope and slot.dtype not in FLOATS:
             allowed = FLOATS
         else:
@@ -176,8 +207,11 @@ class Signature:
             if min(sizes, default=0) < 0:
                 raise ValueError(f"{self.op_name}: {dim} must not be negative, got {sizes[0]}")
             shape += sizes
-        return Slot(term, member, tuple(shape), _FIXED[term.kind] if term.kind in _FIXED else scope[term.kind])
+        dtype = _FIXED[term.kind] if term.kind in _FIXED else scope[term.kind]
+        return Slot(term, member, tuple(shape), dtype, len(scope["*outer"]) if "*outer" in term.dims else 0)
 
 
 def _evaluate(formula: str, scope: Mapping[str, Any]) -> Any:
+    if formula.isdigit():
+        return int(formula)
     return scope[formula] if formula in scope else eval(formula, {"__builtins__": {}}, scope)
