@@ -25,6 +25,7 @@ from jax_ops.ops.contexts import (
     uncompact_caches,
     uncompact_outputs,
 )
+from jax_ops.ops.decode import decode_attention, ref_decode_attention
 from jax_ops.ops.gpt_embedding import (
     gpt_embedding,
     gpt_soft_prompt_embedding,
@@ -115,6 +116,7 @@ __all__ = [
     "cat_batch",
     "cat_direct_batch",
     "compact_inputs",
+    "decode_attention",
     "find_context_dups",
     "gpt_embedding",
     "gpt_soft_prompt_embedding",
@@ -143,6 +145,7 @@ __all__ = [
     "ref_cat_batch",
     "ref_cat_direct_batch",
     "ref_compact_inputs",
+    "ref_decode_attention",
     "ref_find_context_dups",
     "ref_gpt_embedding",
     "ref_gpt_soft_prompt_embedding",

@@ -37,3 +37,8 @@ ENCODERS = {
 }
 TOKENS = sized(16384, 16)  # rows in the add-norm and linear cases
 ATTENTION_HEADS = sized(12, 2)
+DECODE_HEADS = {"h32kv8d128": (32, 8, 128), "h12kv12d64": (12, 12, 64)}  # query heads, key/value heads, head size
+GPT2 = sized(Encoder(12, 768, 12), Encoder(2, 64, 2))
+GPT2_VOCABULARY = sized(50257, 99)
+GENERATION_BATCHES = (1, 64)
+PROMPT_TOKENS, FEW_NEW_TOKENS, MANY_NEW_TOKENS = sized((64, 8, 136), (4, 2, 6))  # the difference gives a step's time

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax_ops._core import Fault, Implementation, Op, twin
 
 
-def _append(cache: jax.Array, new: jax.Array, lengths: jax.Array) -> jax.Array:
+def append_rows(cache: jax.Array, new: jax.Array, lengths: jax.Array) -> jax.Array:
     (batch, capacity), count = cache.shape[:2], new.shape[1]
     starts = jnp.where(lengths < 0, capacity, jnp.minimum(lengths, capacity))
     return cache.at[jnp.arange(batch)[:, None], starts[:, None] + jnp.arange(count)].set(new, mode="drop")
@@ -24,7 +24,7 @@ def _append_faults(cache: jax.Array, new: jax.Array, lengths: jax.Array) -> Iter
 _KV_APPEND = Op(
     "kv_append",
     "cache: Data[B S G D], new: Data[B N G D], lengths: Index[B] -> Data[B S G D]",
-    _append,
+    append_rows,
     independent=["B", "G"],
     aliases={"cache": 0},
     faults=_append_faults,

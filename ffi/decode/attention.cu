@@ -1,0 +1,352 @@
+// Decode attention. It is bound by reading the cache, so keys and values go straight to registers, and many
+// independent warps keep the loads in flight.
+//
+// A block takes one split of one row's cache, for one key/value head and up to eight of its query heads.
+// Splits follow the row's real length; a block whose split is empty leaves at once. Each warp ends with a
+// record for each head: its weighted sum of values, its top score and its total weight. Records are merged in
+// a fixed order: those of a block's warps in shared memory, then those of a row's splits by a second kernel.
+#include <cfloat>
+
+#include "common/launch.cuh"
+#include "common/mma.cuh"
+#include "common/reduce.cuh"
+#include "decode/attention.h"
+
+namespace jax_ops {
+namespace {
+
+constexpr int kHeads = 8;  // query heads to a block
+constexpr int kShortestSplit = 256;
+constexpr int kMostThreads = 256;
+constexpr int kAnySize = 0;
+
+// A row is cut into `most` splits or fewer, and their records wait in `records` [B, H, most, D + 2].
+struct Splits {
+  float* records;
+  int most;
+
+  __device__ int Span(int length) const { return max(kShortestSplit, CeilDiv(length, most * 128) * 128); }
+};
+
+struct Task {
+  int64_t b;
+  int kv_head, first_head, heads;
+  int begin, end, length;
+};
+
+// One element of a record.
+struct Partial {
+  float sum = 0, top = -FLT_MAX, total = 0;
+
+  __device__ float Result() const { return total == 0 ? 0 : sum / total; }
+};
+
+__device__ Partial Merge(const float* records, int count, int size, int d) {
+  Partial merged;
+#pragma unroll 4
+  for (int i = 0; i < count; ++i, records += size + 2) {
+    const float top = fmaxf(merged.top, records[size]);
+    const float ours = expf(merged.top - top), theirs = expf(records[size] - top);
+    merged = {merged.sum * ours + records[d] * theirs, top, merged.total * ours + records[size + 1] * theirs};
+  }
+  return merged;
+}
+
+// kCount 16-bit values, or zeros without touching memory. Volatile, so that all of a step's loads are issued
+// before its first product.
+template <int kCount, class T>
+__device__ Pack<T, kCount> LoadIf(bool real, const T* from) {
+  Pack<T, kCount> pack = {};
+  uint32_t* to = pack.parts;
+  if constexpr (kCount == 8) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];}"
+        : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
+        : "l"(from), "r"(int{real})
+        : "memory");
+  } else if (real) {
+    pack = LoadPack<kCount>(from);
+  }
+  return pack;
+}
+
+// scores = q K^T leaves lane (r, c) with head r and keys 2c, 2c + 1 of each eight, which is just the layout
+// that out^T = V^T weights^T wants. Both products order the head's elements so that a lane loads neighbours.
+template <class T, int kSize>
+__device__ void AttendOnTensorCores(const DecodeView<T>& p, const Task& task, const float* queries,
+                                    float* records, int record_stride) {
+  constexpr int kTiles = kSize == 128 ? 1 : 2;  // of 16 keys, in one step
+  constexpr int kValuePack = kSize == 32 ? 4 : 8, kValuePacks = kSize / 8 / kValuePack;
+  const int r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
+  const int64_t stride = p.kv_heads * kSize;
+  const float slope = p.slopes && r < task.heads ? p.slopes[task.first_head + r] : 0;
+
+  uint32_t q[kSize / 32][4] = {};
+  if (r < task.heads) {
+#pragma unroll
+    for (int i = 0; i < kSize / 8; ++i) {
+      const float* pair = queries + r * kSize + i / 4 * 32 + c * 8 + i % 4 * 2;
+      q[i / 4][i % 4] = PackPair<T>(pair[0], pair[1]);
+    }
+  }
+
+  float sums[kValuePacks][kValuePack / 2][4] = {}, top = -FLT_MAX, total = 0;
+  for (int first = task.begin + threadIdx.x / 32 * 16 * kTiles; first < task.end;
+       first += blockDim.x / 32 * 16 * kTiles) {
+    const int64_t at = p.CacheAt(task.b, first, task.kv_head);
+    const int count = task.end - first;
+    const auto own_key = [c](int i) { return i / 2 * 8 + 2 * c + i % 2; };
+    Pack<T, 8> k[2 * kTiles][kSize / 32];
+    Pack<T, kValuePack> v[4 * kTiles][kValuePacks];
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+#pragma unroll
+      for (int j = 0; j < kSize / 32; ++j) {
+        k[i][j] = LoadIf<8>(8 * i + r < count, p.keys + at + (8 * i + r) * stride + 32 * j + 8 * c);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) {
+#pragma unroll
+      for (int j = 0; j < kValuePacks; ++j) {
+        const T* from = p.values + at + own_key(i) * stride + (8 * j + r) * kValuePack;
+        v[i][j] = LoadIf<kValuePack>(own_key(i) < count, from);
+      }
+    }
+
+    float scores[4 * kTiles], new_top = top;
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      float products[4] = {};
+#pragma unroll
+      for (int j = 0; j < kSize / 32; ++j) {
+        Mma<T>(products, {q[j][0], 0, q[j][1], 0}, k[i][j].parts[0], k[i][j].parts[1]);
+        Mma<T>(products, {q[j][2], 0, q[j][3], 0}, k[i][j].parts[2], k[i][j].parts[3]);
+      }
+#pragma unroll
+      for (int j = 2 * i; j < 2 * i + 2; ++j) {
+        const float score = products[j % 2] * p.scale - slope * (task.length - 1 - first - own_key(j));
+        scores[j] = own_key(j) < count ? score : -INFINITY;
+        new_top = fmaxf(new_top, scores[j]);
+      }
+    }
+    new_top = Max<4>(new_top);
+    const float decay = Exp2((top - new_top) * kLog2E);
+    top = new_top;
+    total *= decay;
+#pragma unroll
+    for (float& score : scores) total += score = Exp2((score - top) * kLog2E);
+
+    // In `sums`, this lane has heads 2c and 2c + 1.
+    const float decays[] = {__shfl_sync(~0u, decay, 8 * c), __shfl_sync(~0u, decay, 8 * c + 4)};
+#pragma unroll
+    for (int j = 0; j < kValuePacks; ++j) {
+#pragma unroll
+      for (int pair = 0; pair < kValuePack / 2; ++pair) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[j][pair][i] *= decays[i % 2];
+#pragma unroll
+        for (int i = 0; i < 4 * kTiles; i += 4) {
+          const auto across_keys = [&](int key, int selector) {
+            return __byte_perm(v[key][j].parts[pair], v[key + 1][j].parts[pair], selector);
+          };
+          Mma<T>(sums[j][pair],
+                 {across_keys(i, 0x5410), across_keys(i, 0x7632), across_keys(i + 2, 0x5410),
+                  across_keys(i + 2, 0x7632)},
+                 PackPair<T>(scores[i], scores[i + 1]), PackPair<T>(scores[i + 2], scores[i + 3]));
+        }
+      }
+    }
+  }
+
+  total = Sum<4>(total);
+  if (c == 0 && r < task.heads) {
+    records[r * record_stride + kSize] = top;
+    records[r * record_stride + kSize + 1] = total;
+  }
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    if (2 * c + h >= task.heads) break;
+#pragma unroll
+    for (int i = 0; i < kSize / 8; ++i) {
+      const int j = i / kValuePack, element = i % kValuePack;
+      records[(2 * c + h) * record_stride + (8 * j + r) * kValuePack + element] =
+          sums[j][element / 2][element % 2 * 2 + h];
+    }
+  }
+}
+
+template <int kPack, class T>
+__device__ void AddProducts(float (&products)[kHeads], const T* key, const float* queries, int heads,
+                            int size) {
+#pragma unroll 4
+  for (int d = 0; d < size; d += kPack) {
+    const auto pack = LoadPack<kPack>(key + d);
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) {
+      if (h >= heads) break;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) products[h] += queries[h * size + d + i] * pack[i];
+    }
+  }
+}
+
+// For float32 and for any head size: a lane has one key for the scores, then one column for the sums.
+template <class T>
+__device__ void AttendExactly(const DecodeView<T>& p, const Task& task, const float* queries, float* records,
+                              int record_stride) {
+  const int lane = threadIdx.x % 32, size = p.size;
+  const bool aligned = size % 4 == 0 && reinterpret_cast<uintptr_t>(p.keys) % 16 == 0;
+  Partial state[kHeads];
+  for (int h = 0; h < task.heads; ++h) {
+    for (int d = lane; d < size; d += 32) records[h * record_stride + d] = 0;
+  }
+  for (int first = task.begin + threadIdx.x - lane; first < task.end; first += blockDim.x) {
+    const int count = min(32, task.end - first), key = first + min(lane, count - 1);
+    const T* key_row = p.keys + p.CacheAt(task.b, key, task.kv_head);
+    float weights[kHeads] = {}, decays[kHeads];
+    aligned ? AddProducts<4>(weights, key_row, queries, task.heads, size)
+            : AddProducts<1>(weights, key_row, queries, task.heads, size);
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) {
+      if (h >= task.heads) break;
+      const float slope = p.slopes ? p.slopes[task.first_head + h] : 0;
+      const float score = lane < count ? weights[h] * p.scale - slope * (task.length - 1 - key) : -INFINITY;
+      const float top = fmaxf(state[h].top, Max<32>(score));
+      decays[h] = expf(state[h].top - top);
+      weights[h] = expf(score - top);
+      state[h] = {0, top, state[h].total * decays[h] + Sum<32>(weights[h])};
+    }
+    for (int d = lane; d - lane < size; d += 32) {
+      const T* column = p.values + p.CacheAt(task.b, first, task.kv_head) + d;
+      float values[32];
+#pragma unroll
+      for (int i = 0; i < 32; ++i, column += p.kv_heads * size)
+        values[i] = i < count && d < size ? *column : 0.f;
+#pragma unroll
+      for (int h = 0; h < kHeads; ++h) {
+        if (h >= task.heads) break;
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < 32; ++i) sum += __shfl_sync(~0u, weights[h], i) * values[i];
+        if (d < size) records[h * record_stride + d] = records[h * record_stride + d] * decays[h] + sum;
+      }
+    }
+  }
+#pragma unroll
+  for (int h = 0; h < kHeads; ++h) {
+    if (lane > 0 || h >= task.heads) break;
+    records[h * record_stride + size] = state[h].top;
+    records[h * record_stride + size + 1] = state[h].total;
+  }
+}
+
+// Puts the block's queries in shared memory. The block with a row's last split also appends the new token.
+template <class T>
+__device__ void Prepare(const DecodeView<T>& p, const Task& task, int size, float* queries) {
+  const int half = CeilDiv(size, 2), rows = task.heads + 2 * p.has_new_token();
+  for (int i = threadIdx.x; i < rows * half; i += blockDim.x) {
+    const int row = i / half, low = i % half, high = min(low + half, size - 1);
+    const int part = row - task.heads;  // 0 for the key and 1 for the value
+    const int head = part < 0 ? task.first_head + row : p.heads + part * p.kv_heads + task.kv_head;
+    const T pair[] = {p.Input(task.b, head, low), p.Input(task.b, head, high)};
+    const auto put = [&](auto* to) {
+      to[low] = pair[0];
+      if (low + half < size) to[high] = pair[1];
+    };
+    if (part < 0) {
+      put(queries + row * size);
+    } else if (task.end == task.length && p.HasRoom(task.b)) {
+      put((part ? p.values : p.keys) + p.CacheAt(task.b, task.length - 1, task.kv_head));
+    }
+  }
+  __syncthreads();
+}
+
+template <class T, int kSize>
+__global__ void __launch_bounds__(kMostThreads) AttendToSplit(DecodeView<T> p, Splits splits) {
+  extern __shared__ float queries[];  // [heads, D], then the records [heads, warps, D + 2]
+  const int size = kSize == kAnySize ? p.size : kSize, warps = blockDim.x / 32;
+  const unsigned tiles = CeilDiv(p.group, kHeads), tile = blockIdx.x % tiles, pair = blockIdx.x / tiles;
+  const int split = pair / p.kv_heads % splits.most;
+
+  Task task{.b = pair / p.kv_heads / splits.most, .kv_head = static_cast<int>(pair % p.kv_heads)};
+  task.first_head = task.kv_head * p.group + tile * kHeads;
+  task.heads = min(kHeads, p.group - static_cast<int>(tile) * kHeads);
+  task.length = p.Length(task.b);
+  const int span = splits.Span(task.length);
+  task.begin = split * span;
+  task.end = min(task.begin + span, task.length);
+  if (split > 0 && task.begin >= task.length) return;
+  Prepare(p, task, size, queries);
+
+  float* records = queries + task.heads * size;
+  float* own_records = records + threadIdx.x / 32 * (size + 2);
+  const int record_stride = warps * (size + 2);
+  if constexpr (kSize == kAnySize) {
+    AttendExactly(p, task, queries, own_records, record_stride);
+  } else {
+    AttendOnTensorCores<T, kSize>(p, task, queries, own_records, record_stride);
+  }
+  __syncthreads();
+
+  for (int i = threadIdx.x; i < task.heads * size; i += blockDim.x) {
+    const int h = i / size, d = i % size;
+    const Partial merged = Merge(records + h * record_stride, warps, size, d);
+    const int64_t row = task.b * p.heads + task.first_head + h;
+    if (task.length <= span) {
+      p.out[row * size + d] = T(merged.Result());
+    } else {
+      float* record = splits.records + (row * splits.most + split) * (size + 2);
+      record[d] = merged.sum;
+      if (d == 0) record[size] = merged.top, record[size + 1] = merged.total;
+    }
+  }
+}
+
+// A block finishes blockDim.x / lanes heads.
+template <class T>
+__global__ void __launch_bounds__(kMostThreads) MergeSplits(DecodeView<T> p, Splits splits, unsigned lanes) {
+  const unsigned row = blockIdx.x * (kMostThreads / lanes) + threadIdx.x / lanes;
+  if (row >= p.batch * p.heads) return;
+  const int length = p.Length(row / p.heads), count = CeilDiv(length, splits.Span(length));
+  if (count <= 1) return;
+  const float* records = splits.records + int64_t{row} * splits.most * (p.size + 2);
+  for (int d = threadIdx.x % lanes; d < p.size; d += lanes) {
+    p.out[int64_t{row} * p.size + d] = T(Merge(records, count, p.size, d).Result());
+  }
+}
+
+template <class T>
+auto ChooseKernel(const DecodeAttention& op) {
+  if constexpr (sizeof(T) == 2) {
+    const int64_t size = op.keys.aligned() && op.values.aligned() ? op.keys.dim(3) : kAnySize;
+    if (size == 32) return AttendToSplit<T, 32>;
+    if (size == 64) return AttendToSplit<T, 64>;
+    if (size == 128) return AttendToSplit<T, 128>;
+  }
+  return AttendToSplit<T, kAnySize>;
+}
+
+}  // namespace
+
+void Run(const Cuda& cuda, const DecodeAttention& op) {
+  if (op.out.size() == 0) return;
+  DispatchFloat(op.out, [&]<class T> {
+    const DecodeView<T> p(op);
+    const int record_bytes = (p.size + 2) * sizeof(float);
+    const int most = std::max<int64_t>(1, op.workspace.bytes() / (p.batch * p.heads * record_bytes));
+    const Splits splits{static_cast<float*>(op.workspace.data), most};
+    const int64_t blocks = p.batch * most * p.kv_heads * CeilDiv(p.group, kHeads);
+    // With too few blocks to fill the GPU, what counts is the number of steps that a warp takes.
+    const int threads = blocks <= cuda.multiprocessors && p.size <= 128 ? kMostThreads : 128;
+    const int shared_bytes = std::min(p.group, kHeads) * (threads / 32 + 1) * record_bytes;
+    Launch(cuda, ChooseKernel<T>(op), {blocks, threads, shared_bytes}, p, splits);
+    if (most == 1) return;
+    const unsigned lanes = std::min<unsigned>(std::bit_ceil<unsigned>(p.size), kMostThreads);
+    Launch(cuda, MergeSplits<T>, {CeilDiv(p.batch * p.heads * lanes, kMostThreads), kMostThreads}, p, splits,
+           lanes);
+  });
+}
+
+}  // namespace jax_ops

@@ -1,0 +1,100 @@
+#include <numeric>
+#include <vector>
+
+#include "decode/attention.h"
+#include "decode/linear.h"
+
+namespace jax_ops {
+namespace {
+
+// Separate partial sums, so that the compiler may use vectors.
+template <class T>
+float Dot(const float* a, const T* b, int64_t count) {
+  constexpr int kLanes = 16;
+  float sums[kLanes] = {};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += a[i + lane] * b[i + lane];
+  }
+  for (; i < count; ++i) sums[0] += a[i] * b[i];
+  return std::reduce(sums, sums + kLanes);
+}
+
+template <class T>
+void AttendToHead(const DecodeView<T>& p, int64_t b, int head, std::vector<float>& scratch) {
+  const int length = p.Length(b), kv_head = head / p.group;
+  scratch.assign(2 * p.size + length, 0);
+  float *query = scratch.data(), *sums = query + p.size, *scores = sums + p.size;
+  for (int d = 0; d < p.size; ++d) query[d] = p.Input(b, head, d);
+  const float slope = p.slopes ? p.slopes[head] : 0;
+  float top = -INFINITY;
+  for (int key = 0; key < length; ++key) {
+    scores[key] =
+        Dot(query, p.keys + p.CacheAt(b, key, kv_head), p.size) * p.scale - slope * (length - 1 - key);
+    top = std::max(top, scores[key]);
+  }
+  double total = 0;
+  for (int key = 0; key < length; ++key) {
+    const float weight = std::exp(scores[key] - top);
+    const T* value = p.values + p.CacheAt(b, key, kv_head);
+    for (int d = 0; d < p.size; ++d) sums[d] += weight * value[d];
+    total += weight;
+  }
+  for (int d = 0; d < p.size; ++d) p.out[(b * p.heads + head) * p.size + d] = T(length ? sums[d] / total : 0);
+}
+
+template <class T>
+void Normalize(std::span<float> row, const StepLinear& op) {
+  const T *gain = op.norm_weight.as<T>(), *shift = op.norm_bias.as<T>();
+  const double mean = shift ? std::accumulate(row.begin(), row.end(), 0.0) / row.size() : 0;
+  for (float& value : row) value -= mean;
+  const float scale = 1 / std::sqrt(Dot(row.data(), row.data(), row.size()) / row.size() + op.epsilon);
+  for (size_t i = 0; i < row.size(); ++i) row[i] = T(row[i] * scale * gain[i] + (shift ? shift[i] : 0.f));
+}
+
+}  // namespace
+
+void Run(const Cpu& cpu, const DecodeAttention& op) {
+  if (op.out.size() == 0) return;
+  DispatchFloat(op.out, [&]<class T> {
+    const DecodeView<T> p(op);
+    const int64_t grain = Cpu::Grain(int64_t{p.capacity} * p.group * p.size);
+    cpu.ParallelFor(p.batch * p.kv_heads, grain, [&](int64_t begin, int64_t end) {
+      std::vector<float> scratch;
+      for (int64_t pair = begin; pair < end; ++pair) {
+        const int64_t b = pair / p.kv_heads, kv_head = pair % p.kv_heads;
+        for (int d = 0; p.has_new_token() && p.HasRoom(b) && d < p.size; ++d) {
+          const int64_t at = p.CacheAt(b, p.Length(b) - 1, kv_head) + d;
+          p.keys[at] = p.Input(b, p.heads + kv_head, d);
+          p.values[at] = p.Input(b, p.heads + p.kv_heads + kv_head, d);
+        }
+        for (int h = 0; h < p.group; ++h) AttendToHead(p, b, kv_head * p.group + h, scratch);
+      }
+    });
+  });
+}
+
+void Run(const Cpu& cpu, const StepLinear& op) {
+  DispatchFloat(op.input, [&]<class T> {
+    const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1), inner = op.input.dim(-1);
+    const T *weight = op.weight.as<T>(), *bias = op.bias.as<T>(), *residual = op.residual.as<T>();
+    std::vector<float> inputs(op.input.as<T>(), op.input.as<T>() + rows * inner);
+    for (int64_t row = 0; op.norm_weight && row < rows; ++row) {
+      Normalize<T>(std::span(inputs).subspan(row * inner, inner), op);
+    }
+    const auto project = [&](int64_t row, int64_t column) {
+      return Dot(inputs.data() + row * inner, weight + column * inner, inner) + (bias ? bias[column] : 0.f);
+    };
+    cpu.ParallelFor(columns, Cpu::Grain(inner), [&](int64_t begin, int64_t end) {
+      for (int64_t column = begin; column < end; ++column) {
+        for (int64_t row = 0, at = column; row < rows; ++row, at += columns) {
+          float value = StepLinear::Activate(op.activation, project(row, column));
+          if (op.activation == StepLinear::Activation::kSwiglu) value *= project(row, columns + column);
+          op.out.as<T>()[at] = T(value + (residual ? residual[at] : 0.f));
+        }
+      }
+    });
+  });
+}
+
+}  // namespace jax_ops

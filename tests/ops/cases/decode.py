@@ -1,0 +1,150 @@
+import math
+
+import numpy as np
+
+import jax_ops
+from jax_ops.ops.decode import step_attention
+from jax_ops.ops.step_linear import step_linear
+from tests.ops.cases.attention import attention_oracle, slopes
+from tests.ops.spec import Args, Spec, offsets
+
+
+def decode_oracle(q, k_cache, v_cache, lengths, **how):
+    real = np.arange(k_cache.shape[1]) < lengths[:, None]
+    return attention_oracle(q, k_cache[real], v_cache[real], np.arange(len(q) + 1), offsets(lengths), **how)
+
+
+def step_oracle(qkv, k_cache, v_cache, lengths, rotation=None, **how):
+    q, k, v = np.split(qkv, [-2 * k_cache.shape[2], -k_cache.shape[2]], axis=1)
+    if rotation is not None:
+        turn, half = rotation[:, :1] + 1j * rotation[:, 1:], qkv.shape[2] // 2
+        q, k = ((x[..., :half] + 1j * x[..., half:]) * turn for x in (q, k))
+        q, k = (np.concatenate([x.real, x.imag], -1) for x in (q, k))
+    k_cache, v_cache = k_cache.copy(), v_cache.copy()
+    for b in np.flatnonzero(lengths):
+        k_cache[b, lengths[b] - 1], v_cache[b, lengths[b] - 1] = k[b], v[b]
+    return decode_oracle(q, k_cache, v_cache, lengths, **how), k_cache, v_cache
+
+
+def cached(lengths, capacity, heads, kv_heads, size, alibi=False, **how):
+    def case(d):
+        caches = (d.padded(lengths, capacity, kv_heads, size) for _ in range(2))
+        return Args(d.floats(len(lengths), heads, size), *caches, np.int32(lengths), **how, **slopes(d, heads, alibi))
+
+    return case
+
+
+def stepped(lengths, capacity, heads, kv_heads, size, alibi=False, rope=False):
+    def case(d):
+        qkv = d.floats(len(lengths), heads + 2 * kv_heads, size)
+        caches = (d.padded([n - 1 for n in lengths], capacity, kv_heads, size) for _ in range(2))
+        angles = d.rng.uniform(0, 7, (len(lengths), size // 2))
+        rotation = np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32) if rope else None
+        return Args(qkv, *caches, np.int32(lengths), rotation=rotation, **slopes(d, heads, alibi))
+
+    return case
+
+
+def level_scores(level):
+    """Every score lies within a few units of `level`, and is exact in float32."""
+
+    def case(d):
+        q, k = np.zeros((1, 1, 32)), np.zeros((1, 300, 1, 32))
+        q[..., 0], k[..., 0], q[..., 1], k[..., 1] = 250, level / 250, 1, d.ints(4, 300, 1)
+        return Args(d.array(q), d.array(k), d.floats(1, 300, 1, 32), np.int32([300]), scale=1.0)
+
+    return case
+
+
+def linear_oracle(x, weight, bias, norm_weight, norm_bias, residual, activation):
+    if norm_bias is not None:
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * norm_weight + norm_bias
+    elif norm_weight is not None:
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * norm_weight
+    y = x @ weight.T + (0 if bias is None else bias)
+    half = len(weight) // 2
+    y = {
+        "none": lambda: y,
+        "relu": lambda: y.clip(0),
+        "gelu": lambda: y * (1 + np.vectorize(math.erf)(y / 2**0.5)) / 2,
+        "gelu_tanh": lambda: y * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3))) / 2,
+        "swiglu": lambda: y[..., :half] / (1 + np.exp(-y[..., :half])) * y[..., half:],
+    }[activation]()
+    return y if residual is None else y + residual
+
+
+def layer(rows, inner, columns, norm=None, activation="none", bias=True, residual=False, shift=0.0):
+    def case(d):
+        height = columns * (2 if activation == "swiglu" else 1)
+        return Args(
+            d.floats(rows, inner, shift=shift),
+            d.floats(height, inner, scale=inner**-0.5),
+            d.floats(height) if bias else None,
+            norm_weight=d.floats(inner, scale=0.2, shift=1) if norm else None,
+            norm_bias=d.floats(inner) if norm == "layer" else None,
+            residual=d.floats(rows, columns) if residual else None,
+            activation=activation,
+        )
+
+    return case
+
+
+TILE_EDGES = [1, 15, 16, 17, 0, 31, 33, 64, 65, 127, 129, 255, 256, 257, 513, 600]
+
+SPECS = [
+    Spec(
+        jax_ops.decode_attention,
+        decode_oracle,
+        tolerance=5e-6,
+        has_kernel=lambda platform, arrays: platform == "cpu" or arrays[0].shape[2] <= 512,
+        cases={
+            "grouped with alibi": cached([3, 0, 9], 9, 4, 2, 32, alibi=True),
+            "tile edges, head size 32": cached(TILE_EDGES, 600, 3, 3, 32, alibi=True, scale=-0.2),
+            "tile edges, head size 64": cached(TILE_EDGES, 600, 9, 3, 64),
+            "tile edges, head size 128": cached(TILE_EDGES, 600, 8, 1, 128),
+            "a group of 19": cached([300, 40], 300, 38, 2, 64, alibi=True),
+            "long splits": cached([17_000], 17_001, 2, 1, 32),
+            "odd head size": cached([5, 290], 300, 2, 1, 7),
+            "large head size": cached([70, 260], 260, 8, 1, 512),
+            "larger head size": cached([3], 4, 1, 1, 520),
+            "scores near -1e5": level_scores(-1e5),
+            "scores near 1e4": level_scores(1e4),
+            "many sequences": cached([1, 0, 2] * 22_000, 2, 1, 1, 32),
+            "no capacity": cached([0], 0, 1, 1, 64),
+            "no sequences": cached([], 4, 1, 1, 64),
+        },
+        wrong_values={
+            "lengths holds 9000, but must lie between 0 and the cache's capacity = 300": cached(
+                [9000, -5, 2], 300, 1, 1, 64
+            )
+        },
+        wrong_types={"the 3 query heads must be a multiple of the key/value heads, got 2": cached([1], 1, 3, 2, 8)},
+    ),
+    Spec(
+        step_attention,
+        step_oracle,
+        tolerance=5e-6,
+        cases={
+            "grouped with rope": stepped([3, 0, 9], 9, 4, 2, 32, rope=True),
+            "split edges": stepped([1, 256, 257, 0, 513, 600], 600, 3, 3, 64, alibi=True),
+            "a group of 9": stepped([300, 17], 300, 9, 1, 128, rope=True),
+            "odd head size": stepped([5, 290], 300, 2, 1, 7),
+        },
+        wrong_values={"lengths holds 9000": stepped([9000, -5, 2], 300, 1, 1, 64)},
+    ),
+    Spec(
+        step_linear,
+        linear_oracle,
+        tolerance=5e-6,
+        has_kernel=lambda platform, arrays: platform == "cpu" or arrays[0].dtype.itemsize == 2,
+        cases={
+            "everything": layer(3, 40, 21, "layer", "gelu_tanh", residual=True),
+            "one row": layer(1, 768, 100, "layer", "gelu", shift=30),
+            "gated, wide tiles": layer(41, 1000, 1803, "rms", "swiglu", bias=False),
+            "long rows": layer(9, 3336, 50, residual=True),
+            "no norm, wide tiles": layer(64, 1544, 301, activation="relu", residual=True),
+            "more tiles than fit": layer(64, 16, 3301, "layer"),
+            "gated without a norm": layer(17, 64, 9, activation="swiglu", residual=True),
+        },
+    ),
+]
