@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops.ops.linear import matmul_precision
+from jax_ops.ops.linear_reference import matmul_precision
 from jax_ops.ops.packed import pack_rows, pad_rows
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,19 +9,9 @@ import jax.numpy as jnp
 
 from jax_ops._core import Implementation, Op, Problem, twin
 from jax_ops._core.extension import gpu_capability
+from jax_ops.ops.linear_backward import linear_add_norm_backward, linear_backward, linear_residual_backward
+from jax_ops.ops.linear_reference import ACTIVATIONS, matmul_precision
 from jax_ops.ops.norm import bert_add_norm, layer_norm
-
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "none": lambda x: x,
-    "relu": jax.nn.relu,
-    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
-    "gelu_tanh": lambda x: jax.nn.gelu(x, approximate=True),
-}
-
-
-def matmul_precision() -> jax.lax.Precision | None:
-    """Full float32, unless the user has chosen otherwise with `jax.default_matmul_precision`."""
-    return None if jax.config.jax_default_matmul_precision else jax.lax.Precision.HIGHEST  # type: ignore[attr-defined]
 
 
 def _sums(input: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -109,6 +98,24 @@ _LINEAR_ADD_NORM = _gemm(
     unsupported=_norm_unsupported,
     prefer_reference=_unfused_norm_is_faster,
 )
+
+
+def _saving_sums(*operands: Any, **attrs: Any) -> Any:
+    if attrs["activation"] == "none":
+        return _LINEAR(*operands, **attrs), ()
+    out, sums = _LINEAR_WITH_PRE_ACTIVATION(*operands, **attrs)
+    return out, (sums,)
+
+
+def _saving_projection(*operands: Any, epsilon: float, implementation: Implementation) -> Any:
+    projected = linear(*operands[:3], implementation=implementation)
+    residual, ln_weight, ln_bias = operands[3:]
+    return bert_add_norm(projected, residual, ln_weight, ln_bias, epsilon, implementation=implementation), (projected,)
+
+
+_LINEAR.define_vjp(linear_backward, _saving_sums)
+_LINEAR_RESIDUAL.define_vjp(linear_residual_backward)
+_LINEAR_ADD_NORM.define_vjp(linear_add_norm_backward, _saving_projection)
 
 
 def linear(
