@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads)
           }
         }
         Mask(scores, key0, keys, tile.position, op.causal);
-        softmax.Step(scores, plain ? op.scale * kLog2E : kLog2E);
+        softmax.Rescale(softmax.Exponentiate(scores, plain ? op.scale * kLog2E : kLog2E));
         if (op.dropout) {
 #pragma unroll
           for (int i = 0; i < kTileRows / 2; ++i) {

@@ -22,17 +22,20 @@ struct Job {
 template <class T, int kHeadSize>
 struct Team {
   static constexpr int kTileBytes = kTileRows * kHeadSize * sizeof(T);
-  static constexpr int kStages = 384 / kHeadSize;
+  static constexpr int kJobsAhead = 128 / kHeadSize, kStages = 320 / kHeadSize;
 
-  // A stage is both warpgroups' queries, or one step's keys and values.
-  alignas(1024) char stages[kStages][2][kTileBytes];
-  char staging[2][kTileBytes];
-  Job jobs[kStages][2];  // beside the queries
+  // A warpgroup's result leaves through the tile that its queries came in. They stay there, not in registers,
+  // because ptxas 13.0 overwrites a wgmma's register operand that should live across a loop.
+  alignas(1024) char queries[kJobsAhead][2][kTileBytes];
+  char keys_and_values[kStages][2][kTileBytes];
+  Job jobs[kJobsAhead][2];
+  Ring<kJobsAhead> job_ring;
   Ring<kStages> ring;
 };
 
 // A sequence's last tile must read as zeros past its end, but TMA only fills in past the end of a tensor. So
 // the map has two row axes of the same stride: a window of 64 rows, and the row at which that window ends.
+// Its origin lies before the buffer, and TMA reads there if a box is wholly outside: never load zero rows.
 template <class T>
 CUtensorMap WindowMap(const Heads& heads, int64_t rows) {
   const int64_t stride = heads.row_stride();
@@ -47,112 +50,146 @@ struct Maps {
 };
 
 // The rounds go to and fro over the teams, which evens out a list that is sorted by cost.
-template <class Body>
-__device__ void ForEachItem(const Attention& op, const Schedule& schedule, int team, Body body) {
-  const int teams = gridDim.x * kTeams, pairs = CeilDiv(op.heads, 2), items = *schedule.count * pairs;
-  const int place = team * gridDim.x + blockIdx.x;
-  for (int round = 0;; ++round) {
-    const int item = round * teams + (round % 2 ? teams - 1 - place : place);
-    if (item >= items) return;
-    body(item, pairs);
-  }
+__device__ int ItemOf(int team, int round) {
+  const int teams = gridDim.x * kTeams, place = team * gridDim.x + blockIdx.x;
+  return round * teams + (round % 2 ? teams - 1 - place : place);
 }
 
 template <class T, int kHeadSize>
 __device__ void Load(Team<T, kHeadSize>& team, int index, const Attention& op, const Schedule& schedule,
                      const Maps& maps) {
-  typename decltype(team.ring)::Cursor at;
-  const auto load = [&](int slot, const CUtensorMap& map, int head, int first_row, int rows) {
+  const auto load = [](void* to, const CUtensorMap& map, Barrier& full, int head, int first_row, int rows) {
     rows = min(rows, kTileRows);
-    LoadBox(team.stages[at.stage][slot], map, team.ring.full[at.stage], head * kHeadSize, kTileRows - rows,
-            first_row + rows);
+    LoadBox(to, map, full, head * kHeadSize, kTileRows - rows, first_row + rows);
   };
-  ForEachItem(op, schedule, index, [&](int item, int pairs) {
-    // Each tile of a couple stands for both, on every second head.
-    const Tile tile = schedule.tiles[item / pairs];
-    const int head = item % pairs * 2 + tile.is_second, back = tile.is_second * kTileRows;
+  // An item is a tile and a pair of heads. The next tile is read a round ahead, to hide the latency.
+  const int pairs = CeilDiv(op.heads, 2), items = *schedule.count * pairs;
+  const auto tile_of = [&](int round) {
+    return schedule.tiles[min(ItemOf(index, round) / pairs, schedule.capacity - 1)];
+  };
+  typename decltype(team.job_ring)::Cursor job_at;
+  typename decltype(team.ring)::Cursor at;
+  Tile next = tile_of(0);
+  for (int round = 0; ItemOf(index, round) < items; ++round, job_at.Advance()) {
+    const Tile tile = next;
+    next = tile_of(round + 1);
+    // Each tile of a couple stands for both, on one head of the pair.
+    const int head = ItemOf(index, round) % pairs * 2 + tile.is_second, back = tile.is_second * kTileRows;
     const bool is_couple = tile.couple_queries > kTileRows;
     const int visible =
         op.causal ? Clamp(tile.position - back + tile.couple_queries, 0, tile.keys) : tile.keys;
     const int keys = head < op.heads ? visible : 0;
     const int stages_per_step = is_couple || head + 1 >= op.heads ? 1 : 2;
 
-    team.ring.AwaitEmpty(at);
+    team.job_ring.AwaitEmpty(job_at);
+    Barrier& job_full = team.job_ring.full[job_at.stage];
+#pragma unroll
     for (int side = 0; side < 2; ++side) {
       const int shift = is_couple ? side * kTileRows : 0, own_head = is_couple ? head : head + side;
-      const int queries = own_head < op.heads ? min(kTileRows, tile.couple_queries - shift) : 0;
-      team.jobs[at.stage][side] = {tile.first_query - back + shift, queries, own_head,
-                                   tile.position - back + shift,    keys,    stages_per_step};
+      const int first = tile.first_query - back + shift,
+                queries = min(kTileRows, tile.couple_queries - shift);
+      // An odd number of heads leaves a warpgroup nothing to write.
+      team.jobs[job_at.stage][side] = {first,    own_head < op.heads ? queries : 0,
+                                       own_head, tile.position - back + shift,
+                                       keys,     stages_per_step};
+      load(team.queries[job_at.stage][side], maps.q, job_full, min(own_head, op.heads - 1), first, queries);
     }
-    team.ring.full[at.stage].ArriveExpecting(2 * team.kTileBytes);
-    for (int side = 0; side < 2; ++side) {
-      const Job& job = team.jobs[at.stage][side];
-      load(side, maps.q, job.head, job.first_query, job.queries);
-    }
-    at.Advance();
+    job_full.ArriveExpecting(2 * team.kTileBytes);
 
+    const int kv_heads[2] = {head / op.group, (head + 1) / op.group};
     for (int key0 = 0; key0 < keys; key0 += kTileRows) {
       for (int side = 0; side < stages_per_step; ++side, at.Advance()) {
+        Barrier& full = team.ring.full[at.stage];
+        const int kv_head = side ? kv_heads[1] : kv_heads[0];
         team.ring.AwaitEmpty(at);
-        team.ring.full[at.stage].ArriveExpecting(2 * team.kTileBytes);
-        load(0, maps.k, (head + side) / op.group, tile.first_key + key0, keys - key0);
-        load(1, maps.v, (head + side) / op.group, tile.first_key + key0, keys - key0);
+        full.ArriveExpecting(2 * team.kTileBytes);
+        load(team.keys_and_values[at.stage][0], maps.k, full, kv_head, tile.first_key + key0, keys - key0);
+        load(team.keys_and_values[at.stage][1], maps.v, full, kv_head, tile.first_key + key0, keys - key0);
       }
     }
-  });
+  }
 }
 
 template <class T, int kHeadSize>
 __device__ void Attend(Team<T, kHeadSize>& team, int index, int side, const Attention& op,
                        const Schedule& schedule) {
   constexpr int kRowBytes = kHeadSize * sizeof(T);
+  const auto release = [](Barrier& empty) {
+    if (threadIdx.x % 32 == 0) empty.Arrive();
+  };
+  typename decltype(team.job_ring)::Cursor job_at;
   typename decltype(team.ring)::Cursor at;
-  const auto release = [&] {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) team.ring.empty[at.stage].Arrive();
-    at.Advance();
-  };
-  const auto skip = [&] {
-    team.ring.AwaitFull(at);
-    release();
-  };
-  ForEachItem(op, schedule, index, [&](int, int) {
-    team.ring.AwaitFull(at);
-    const Job job = team.jobs[at.stage][side];
-    uint32_t q[kHeadSize / 16][4];
-    LoadQueries<kHeadSize>(q, SharedAddress(team.stages[at.stage][side]));
-    release();
-
+  const int items = *schedule.count * CeilDiv(op.heads, 2);
+  for (int round = 0; ItemOf(index, round) < items; ++round, job_at.Advance()) {
+    team.job_ring.AwaitFull(job_at);
+    const Job job = team.jobs[job_at.stage][side];
+    char* queries = team.queries[job_at.stage][side];
     OnlineSoftmax<T, kHeadSize> softmax;
-    for (int key0 = 0; key0 < job.keys; key0 += kTileRows) {
-      if (job.stages_per_step == 2 && side == 1) skip();
-      team.ring.AwaitFull(at);
-      const uint64_t keys = Descriptor<kRowBytes>(team.stages[at.stage][0]),
-                     values = keys + team.kTileBytes / 16;
+    Scores scores;
+    Probabilities probabilities;
 
-      Scores scores;
+    // Waits for a step's stages, and returns the one that this warpgroup reads.
+    const auto acquire = [&] {
+      int own = 0;
+      for (int i = 0; i < job.stages_per_step; ++i, at.Advance()) {
+        team.ring.AwaitFull(at);
+        if (job.stages_per_step == 1 || i == side) {
+          own = at.stage;
+        } else {
+          release(team.ring.empty[at.stage]);
+        }
+      }
+      return own;
+    };
+    const auto score = [&](int stage) {
+      const uint64_t q = Descriptor<kRowBytes>(queries),
+                     k = Descriptor<kRowBytes>(team.keys_and_values[stage][0]);
       BeginProducts();
 #pragma unroll
-      for (int k = 0; k < kHeadSize / 16; ++k) Wgmma<T, Major::kK>(scores, q[k], keys + 2 * k, k > 0);
+      for (int i = 0; i < kHeadSize / 16; ++i) Wgmma<T>(scores, q + 2 * i, k + 2 * i, i > 0);
       CommitProducts();
-      AwaitProducts(scores);
-
-      Mask(scores, key0, job.keys, job.position, op.causal);
-      softmax.Step(scores, op.scale * kLog2E);
-      Probabilities probabilities;
-      Round<T>(probabilities, scores);
-
+    };
+    const auto weigh = [&](int stage) {
+      const uint64_t v = Descriptor<kRowBytes>(team.keys_and_values[stage][1]);
       BeginProducts(softmax.out, probabilities);
 #pragma unroll
-      for (int k = 0; k < kTileRows / 16; ++k)
-        Wgmma<T, Major::kN>(softmax.out, probabilities[k], values + k * kRowBytes, true);
+      for (int i = 0; i < kTileRows / 16; ++i)
+        WgmmaTransposed<T>(softmax.out, probabilities[i], v + i * kRowBytes);
       CommitProducts();
+    };
+    const auto exponentiate = [&](int key0) {
+      Mask(scores, key0, job.keys, job.position, op.causal);
+      return softmax.Exponentiate(scores, op.scale * kLog2E);
+    };
+
+    if (job.keys > 0) {
+      int stage = acquire();
+      score(stage);
+      AwaitProducts(scores);
+      exponentiate(0);
+      Round<T>(probabilities, scores);
+      // A step's softmax runs while the step before it is multiplied with its values.
+      for (int key0 = kTileRows; key0 < job.keys; key0 += kTileRows) {
+        const int next = acquire();
+        score(next);
+        weigh(stage);
+        AwaitProducts<1>(scores);
+        const float2 decay = exponentiate(key0);
+        AwaitProducts(softmax.out, probabilities);
+        release(team.ring.empty[stage]);
+        stage = next;
+        softmax.Rescale(decay);
+        Round<T>(probabilities, scores);
+      }
+      weigh(stage);
       AwaitProducts(softmax.out);
-      release();
-      if (job.stages_per_step == 2 && side == 0) skip();
+      release(team.ring.empty[stage]);
     }
-    softmax.Write(op, job.first_query, job.queries, job.head, team.staging[side]);
-  });
+    softmax.Write(op, job.first_query, job.queries, job.head, queries);
+    FenceBeforeAsyncAccess();
+    __syncwarp();
+    release(team.job_ring.empty[job_at.stage]);
+  }
 }
 
 template <class T, int kHeadSize>
@@ -161,6 +198,8 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
                     const __grid_constant__ Maps maps) {
   auto* teams = SharedStorage<Team<T, kHeadSize>>();
   if (threadIdx.x < kTeams) teams[threadIdx.x].ring.Init(2 * kWarpgroup / 32);
+  if (threadIdx.x - 32 < kTeams) teams[threadIdx.x - 32].job_ring.Init(2 * kWarpgroup / 32);
+  if (threadIdx.x == 64) PrefetchMap(maps.q), PrefetchMap(maps.k), PrefetchMap(maps.v);
   __syncthreads();
 
   if (const int warp = UniformWarp(); warp >= kConsumers / 32) {

@@ -53,8 +53,9 @@ struct OnlineSoftmax {
   float top[2] = {-INFINITY, -INFINITY};  // the largest exponent so far, to base 2
   float total[2] = {};                    // this thread's share of the denominator
 
-  // Turns scores into 2^(scores * scale - top), and rescales what came before to the new top.
-  __device__ void Step(Scores& scores, float scale) {
+  // Turns scores into 2^(scores * scale - top), and returns what the new top does to earlier weights.
+  __device__ float2 Exponentiate(Scores& scores, float scale) {
+    float decay[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float largest[2] = {scores[0][2 * row], scores[0][2 * row + 1]};
@@ -62,17 +63,22 @@ struct OnlineSoftmax {
       for (int i = 2; i < kTileRows / 4; ++i)
         largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2][2 * row + i % 2]);
       const float new_top = fmaxf(top[row], Max<4>(fmaxf(largest[0], largest[1])) * scale);
-      const float shift = new_top == -INFINITY ? 0 : new_top, decay = Exp2(top[row] - shift);
+      const float shift = new_top == -INFINITY ? 0 : new_top;
+      decay[row] = Exp2(top[row] - shift);
       top[row] = new_top;
-      total[row] *= decay;
+      total[row] *= decay[row];
 #pragma unroll
       for (int i = 0; i < kTileRows / 4; ++i) {
         float& score = scores[i / 2][2 * row + i % 2];
         total[row] += score = Exp2(fmaf(score, scale, -shift));
       }
-#pragma unroll
-      for (int i = 0; i < kHeadSize / 4; ++i) out[i / 2][2 * row + i % 2] *= decay;
     }
+    return {decay[0], decay[1]};
+  }
+
+  __device__ void Rescale(float2 decay) {
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 2; ++i) out[i / 4][i % 4] *= i % 4 < 2 ? decay.x : decay.y;
   }
 
   // Writes the tile's real rows. They pass through this warp's rows of `staging`, a swizzled tile in shared

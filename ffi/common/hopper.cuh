@@ -147,6 +147,11 @@ inline CUtensorMap TensorMap(const void* data, std::initializer_list<MapAxis> ax
   return map;
 }
 
+// Orders this thread's plain accesses to shared memory before later ones by TMA or wgmma.
+__device__ inline void FenceBeforeAsyncAccess() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 __device__ inline void PrefetchMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
@@ -216,9 +221,6 @@ __device__ inline void AwaitProducts(Registers&... registers) {
   (Pin(registers), ...);
 }
 
-// Which axis of the right operand runs along the rows of its tile in shared memory.
-enum class Major { kK, kN };
-
 // Inline PTX needs each accumulator spelled out: as a number in the text, and as an operand.
 #define JAX_OPS_TEXT_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define JAX_OPS_TEXT_64 \
@@ -244,29 +246,30 @@ enum class Major { kK, kN };
     JAX_OPS_WGMMA_OF("bf16", n, rest, __VA_ARGS__);              \
   if constexpr (8 * kBlocks == n && std::is_same_v<T, Float16>) JAX_OPS_WGMMA_OF("f16", n, rest, __VA_ARGS__)
 
-// sum[64, 8 * kBlocks] += a[64, 16] * b[8 * kBlocks, 16]^T, both in shared memory.
+// sum[64, n] += a[64, 16] * b[n, 16]^T for n = 8 * kBlocks, from shared memory. `accumulate` must be known at
+// compile time; without it the sum starts from zero.
 template <class T, int kBlocks>
-__device__ inline void Wgmma(float (&sum)[kBlocks][4], uint64_t a, uint64_t b) {
+__device__ inline void Wgmma(float (&sum)[kBlocks][4], uint64_t a, uint64_t b, bool accumulate = true) {
   static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 24);
-  JAX_OPS_WGMMA(32, "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b));
-  JAX_OPS_WGMMA(64, "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b));
-  JAX_OPS_WGMMA(192, "%96, %97, 1, 1, 1, 0, 0", "l"(a), "l"(b));
+  if (accumulate) {
+    JAX_OPS_WGMMA(32, "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b));
+    JAX_OPS_WGMMA(64, "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b));
+    JAX_OPS_WGMMA(192, "%96, %97, 1, 1, 1, 0, 0", "l"(a), "l"(b));
+  } else {
+    JAX_OPS_WGMMA(32, "%16, %17, 0, 1, 1, 0, 0", "l"(a), "l"(b));
+    JAX_OPS_WGMMA(64, "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b));
+    JAX_OPS_WGMMA(192, "%96, %97, 0, 1, 1, 0, 0", "l"(a), "l"(b));
+  }
 }
 
-// The same with `a` in registers, laid out as for Mma. Unless `accumulate`, the sum starts from zero.
-template <class T, Major kMajor, int kBlocks>
-__device__ inline void Wgmma(float (&sum)[kBlocks][4], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+// sum[64, n] += a[64, 16] * b[16, n], with `a` in registers as for Mma.
+template <class T, int kBlocks>
+__device__ inline void WgmmaTransposed(float (&sum)[kBlocks][4], const uint32_t (&a)[4], uint64_t b) {
   static_assert(kBlocks == 4 || kBlocks == 8);
-#define JAX_OPS_OPERANDS(keep) \
-  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(keep), "n"(int{kMajor == Major::kN})
-#define JAX_OPS_EITHER_WIDTH(keep)                                                        \
-  JAX_OPS_WGMMA(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", JAX_OPS_OPERANDS(keep)); \
-  JAX_OPS_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", JAX_OPS_OPERANDS(keep))
-  if (accumulate) {
-    JAX_OPS_EITHER_WIDTH(1);
-  } else {
-    JAX_OPS_EITHER_WIDTH(0);
-  }
+  JAX_OPS_WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+                "l"(b));
+  JAX_OPS_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+                "l"(b));
 }
 
 }  // namespace jax_ops
