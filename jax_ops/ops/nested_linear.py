@@ -58,7 +58,7 @@ def _project(
     weight = weight.T if transposed else weight
     if bias is not None:
         bias = jnp.broadcast_to(bias.reshape(bias.size), weight.shape[:1])
-    product = functools.partial(linear, activation=activation, implementation=implementation)
+    product = functools.partial(linear, activation=activation, implementation=implementation, label=op_name)
     out = _with_spare_rows_cleared(lambda x, shared: product(x, *shared), real, x, (weight, bias))
     return _ZERO_SPARE_ROWS(out, real, implementation=implementation)
 
