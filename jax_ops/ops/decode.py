@@ -104,7 +104,8 @@ def _append_and_attend(
 _STEP_ATTENTION = Op(
     "step_attention",
     "qkv: Float[B H+2*G D], k_cache: Float[B S G D], v_cache: Float[B S G D], lengths: Index[B],"
-    " alibi_slopes: Weight[H]?, rotation: F32[B 2 D/2]? -> Float[B H D], Float[B S G D], Float[B S G D]",
+    " alibi_slopes: Weight[H]?, rotation: F32[B 2 D/2]?"
+    " -> Float[B H D], keys: Float[B S G D], values: Float[B S G D]",
     _append_and_attend,
     independent=["B"],
     aliases={"k_cache": 1, "v_cache": 2},
