@@ -38,6 +38,11 @@ def as_dtype(dtype: Any) -> np.dtype:
     raise ValueError(f"dtype must be float32, float16 or bfloat16, got {dtype!r}")
 
 
+def _companions_in(folder: Path) -> list[str]:
+    paths = (path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
 class Checkpoint:
     """A model's files, from a folder or a hub id. The weights are downloaded only once they are asked for."""
 
@@ -87,8 +92,7 @@ class Checkpoint:
 
     def companions(self) -> Companions:
         """The tokenizer's and the tasks' files, which a saved copy of the model needs too."""
-        paths = sorted(path for pattern in _COMPANIONS for path in self.folder.glob(pattern) if path.is_file())
-        return tuple((path.relative_to(self.folder).as_posix(), path.read_bytes()) for path in paths)
+        return tuple((name, (self.folder / name).read_bytes()) for name in _companions_in(self.folder))
 
     def weights(self, prefixes: Sequence[str] = ()) -> "Weights":
         """The stored arrays, under their names without whichever of `prefixes` they have."""
@@ -176,9 +180,12 @@ def save(folder: Source, config: Mapping[str, Any], tensors: Mapping[str, Any], 
             with open(stage / name, "rb") as file:
                 os.fsync(file.fileno())
         if replacing:  # file by file, because the folder may hold other things of the user's
+            former = _companions_in(folder) if companions and (folder / _CONFIG).exists() else []
             for name in names:
                 (folder / name).parent.mkdir(exist_ok=True)
                 os.replace(stage / name, folder / name)
+            for name in set(former) - set(names):  # the replaced model's settings must not pass for this one's
+                (folder / name).unlink()
         else:
             os.rename(stage, folder)
     finally:
