@@ -1,13 +1,14 @@
 // Attention's gradients on tensor cores. The two passes are one kernel, with the sides exchanged:
 //
-//              own, in registers   visited, in shared memory   sums
-//   by query   Q, d_out            K, V                        d_q += dS K
-//   by key     K, V                Q, d_out                    d_k += dS^T Q,  d_v += P^T d_out
+//              own        visited    sums
+//   by query   Q, d_out   K, V       d_q += dS K
+//   by key     K, V       Q, d_out   d_k += dS^T Q,  d_v += P^T d_out
 //
 // A warp owns 16 rows. Scores come out as [own, visited], which is how the sums take them as an operand.
 //
 // `Cores` is mma or wgmma. It works on kSpan visited rows at a time, and may run behind the code that
 // follows:
+//   Own(tile)                         holds the own rows, from stage kOwnStage
 //   Multiply(products, own, rows)     products[16, kSpan] = own[16, kSize] * rows^T
 //   Accumulate(sums, factors, rows)   sums[16, kSize] += factors[16, kSpan] * rows
 //   Await(results...)                 waits for those
@@ -124,9 +125,9 @@ __global__ void __launch_bounds__(kThreads, kSize == 128            ? 2
     }
     CommitCopies();
   };
-  // The own rows pass through the stage that the first step leaves free.
-  CopyTile<T, kSize>(stages[1].tiles[0], kByKey ? op.k : op.q, tile.row, tile.count, tile.head);
-  CopyTile<T, kSize>(stages[1].tiles[1], kByKey ? op.v : op.d_out, tile.row, tile.count, tile.head);
+  auto& own_tiles = stages[Cores::kOwnStage].tiles;
+  CopyTile<T, kSize>(own_tiles[0], kByKey ? op.k : op.q, tile.row, tile.count, tile.head);
+  CopyTile<T, kSize>(own_tiles[1], kByKey ? op.v : op.d_out, tile.row, tile.count, tile.head);
   prefetch(0);
 
   QueryState own_states[2];
@@ -144,9 +145,7 @@ __global__ void __launch_bounds__(kThreads, kSize == 128            ? 2
   }
 
   await_copies();
-  uint32_t own[2][kSize / 16][4];
-  LoadQueries<kSize>(own[0], SharedAddress(stages[1].tiles[0]));
-  LoadQueries<kSize>(own[1], SharedAddress(stages[1].tiles[1]));
+  const typename Cores::Own own[] = {typename Cores::Own(own_tiles[0]), typename Cores::Own(own_tiles[1])};
   __syncthreads();
 
   float d_own[kSize / 8][4] = {}, d_values[kSize / 8][4] = {};
@@ -220,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, kSize == 128            ? 2
 
 template <class T, int kSize, class Cores>
 void Differentiate(const Cuda& cuda, const AttentionBackward& op) {
-  constexpr int kBytes = 2 * sizeof(Stage<kSize>);
+  constexpr int kBytes = (Cores::kOwnStage + 1) * sizeof(Stage<kSize>);
   Launch(cuda, Gradients<T, kSize, Cores, false>, {BackwardTile<kRows, false>::Blocks(op), kThreads, kBytes},
          op);
   Launch(cuda, Gradients<T, kSize, Cores, true>, {BackwardTile<kRows, true>::Blocks(op), kThreads, kBytes},

@@ -8,9 +8,14 @@ template <class T, int kSize>
 struct MmaCores {
   static constexpr int kSpan = kSize == 128 ? 16 : 32;  // as the registers allow
   static constexpr int kRowsTogether = 16;
+  static constexpr int kOwnStage = 1;  // which the first step leaves free: the rows move on into registers
 
-  __device__ static void Multiply(float (&products)[kSpan / 8][4], const uint32_t (&own)[kSize / 16][4],
-                                  const uint16_t* rows) {
+  struct Own {
+    uint32_t fragments[kSize / 16][4];
+    __device__ explicit Own(const uint16_t* tile) { LoadQueries<kSize>(fragments, SharedAddress(tile)); }
+  };
+
+  __device__ static void Multiply(float (&products)[kSpan / 8][4], const Own& own, const uint16_t* rows) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < kSpan / 2; ++i) products[i / 4][i % 4] = 0;
@@ -21,8 +26,8 @@ struct MmaCores {
         uint32_t b[4];
         LoadMatrices(b, SharedAddress(rows + n * 16 * kSize) +
                             Swizzled<kSize>(lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
-        Mma<T>(products[2 * n], own[k], b[0], b[1]);
-        Mma<T>(products[2 * n + 1], own[k], b[2], b[3]);
+        Mma<T>(products[2 * n], own.fragments[k], b[0], b[1]);
+        Mma<T>(products[2 * n + 1], own.fragments[k], b[2], b[3]);
       }
     }
   }

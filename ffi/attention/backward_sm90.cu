@@ -9,14 +9,17 @@ namespace {
 template <class T>
 struct WgmmaCores {
   static constexpr int kSize = 64, kRowBytes = kSize * sizeof(T);
-  static constexpr int kSpan = 32, kRowsTogether = 64;
+  static constexpr int kSpan = 64, kRowsTogether = 64;
+  // The own rows stay in shared memory: ptxas 13.0 may overwrite a register operand that lives across a loop.
+  static constexpr int kOwnStage = 2;
 
-  __device__ static void Multiply(float (&products)[kSpan / 8][4], const uint32_t (&own)[kSize / 16][4],
-                                  const uint16_t* rows) {
+  using Own = const uint16_t*;
+
+  __device__ static void Multiply(float (&products)[kSpan / 8][4], Own own, const uint16_t* rows) {
     BeginProducts();
 #pragma unroll
     for (int k = 0; k < kSize / 16; ++k) {
-      Wgmma<T, Major::kK>(products, own[k], Descriptor<kRowBytes>(rows) + 2 * k, k > 0);
+      Wgmma<T>(products, Descriptor<kRowBytes>(own) + 2 * k, Descriptor<kRowBytes>(rows) + 2 * k, k > 0);
     }
   }
 
@@ -25,7 +28,7 @@ struct WgmmaCores {
     BeginProducts(sums, factors);
 #pragma unroll
     for (int k = 0; k < kSpan / 16; ++k) {
-      Wgmma<T, Major::kN>(sums, factors[k], Descriptor<kRowBytes>(rows) + k * kRowBytes, true);
+      WgmmaTransposed<T>(sums, factors[k], Descriptor<kRowBytes>(rows) + k * kRowBytes);
     }
   }
 
@@ -34,7 +37,7 @@ struct WgmmaCores {
     AwaitProducts(results...);
   }
 
-  __device__ static void Publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+  __device__ static void Publish() { FenceBeforeAsyncAccess(); }
 };
 
 }  // namespace
