@@ -1,0 +1,123 @@
+"""The command on real, tiny checkpoints: it writes what the Python methods return."""
+
+import csv
+import dataclasses
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jax_ops
+from jax_ops import text
+from jax_ops.cli import loading, main
+
+ROOT = Path(__file__).parents[2]
+ENCODERS = ROOT / "tests/fixtures/encoders"
+TEXTS = ["the cat sat", "", "a dog, a café\nand the rain"]
+PAIRS = [("who sat", "the cat sat on the mat"), ("what fell", "in the night the rain fell")]
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path, capsys):
+    """Runs a task on a table. Gives the results, and the model that made them with its programs compiled."""
+    monkeypatch.setattr(loading, "_cache_compiled_programs", lambda: None)  # it would stay on for the other tests
+    loaded, load = [], jax_ops.load
+    monkeypatch.setattr(text, "load", lambda *args, **how: loaded.append(load(*args, **how)) or loaded[-1])
+
+    def run(task, model, header, rows, *flags):
+        with open(tmp_path / "in.csv", "w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([("id", *header), *((f"r{i}", *row) for i, row in enumerate(rows))])
+        status = main([task, str(model), str(tmp_path / "in.csv"), *flags])
+        out, run.stderr = capsys.readouterr()
+        results = [json.loads(line) for line in out.splitlines()]
+        assert status == (2 if "jax-ops: error" in run.stderr else 0)
+        assert status or [result.pop("id") for result in results] == [f"r{i}" for i in range(len(rows))]
+        return results, loaded[-1] if loaded else None
+
+    return run
+
+
+def test_embed_takes_every_keyword_as_a_flag(command):
+    flags = ["--prefix", "the ", "--max-length", "6", "--pooling", "max", "--no-normalize", "--field", "Body"]
+    results, model = command("embed", ENCODERS / "bert", ["body"], list(zip(TEXTS)), *flags)
+    with pytest.warns(UserWarning, match="truncated") as caught:
+        expected = model.embed(TEXTS, prefix="the ", max_length=6, pooling="max", normalize=False)
+    np.testing.assert_array_equal(np.float32([result["embedding"] for result in results]), expected)
+    assert command.stderr == f"jax-ops: warning: {caught[0].message}\n"
+
+
+def test_rerank(command):
+    results, model = command("rerank", ENCODERS / "bert-reranker", ["query", "passage"], PAIRS)
+    np.testing.assert_array_equal(
+        np.float32([row["logit"] for row in results]), model.rerank(*zip(*PAIRS, strict=True))
+    )
+
+
+def test_answer(command):
+    results, model = command("answer", ENCODERS / "bert-answerer", ["question", "context"], PAIRS)
+    assert list(results[0]) == ["answer", "start", "end", "score"]
+    assert [jax_ops.Answer(*result.values()) for result in results] == model.answer(*zip(*PAIRS, strict=True))
+
+
+def test_classify(command):
+    results, model = command("classify", ENCODERS / "bert-classifier", ["text"], list(zip(TEXTS)))
+    assert list(results[0]) == ["label", "probabilities"]
+    assert results == [dataclasses.asdict(result) for result in model.classify(TEXTS)]
+
+
+def test_what_the_model_refuses_is_one_line_in_the_commands_terms(command):
+    command("classify", ENCODERS / "bert", ["text"], [["a"]])
+    assert command.stderr == f"jax-ops: error: {ENCODERS / 'bert'} cannot classify: its tasks are embed\n"
+    command("embed", ENCODERS / "bert", ["text"], [["a"]], "--max-length", "9999")
+    assert command.stderr.startswith("jax-ops: error: --max-length must lie between")
+
+
+def test_a_record_that_the_model_refuses_is_named_by_its_line(command, tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_text('{"text": "a"}\n\n{"text": "half a pair: \\ud83d"}\n')
+    assert main(["embed", str(ENCODERS / "bert"), str(tmp_path / "in.jsonl")]) == 2
+    assert "in.jsonl, line 3: the record has a lone surrogate" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda weights: shutil.rmtree(weights.parent), "no such folder"),
+        (lambda weights: os.truncate(weights, 1000), "model.safetensors is truncated"),
+        (lambda weights: weights.rename(weights.with_name("pytorch_model.bin")), "pickled weights"),
+        (lambda weights: weights.with_name("config.json").write_text('{"model_type": "t5"}'), "'t5' is not supported"),
+    ],
+)
+def test_a_bad_checkpoint_is_one_line(command, tmp_path, damage, message):
+    damage(Path(shutil.copytree(ENCODERS / "bert", tmp_path / "model")) / "model.safetensors")
+    command("embed", tmp_path / "model", ["text"], [["a"]])
+    assert message in command.stderr and command.stderr.count("\n") == 1
+
+
+def test_info(command, capsys):
+    assert main(["info", str(ENCODERS / "bert-classifier")]) == 0
+    facts = {name: value.strip() for name, _, value in (x.partition(":") for x in capsys.readouterr().out.splitlines())}
+    assert facts["tasks"] == "embed, classify" and {"devices", "max_length", "pooling"} <= facts.keys()
+    assert ("cuda" in facts["kernels"]) == any(platform == "CUDA" for _, platform, _ in jax_ops._extension.handlers())
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_second_start_compiles_nothing(tmp_path):
+    def embed(name, stderr):
+        arguments = [sys.executable, "-m", "jax_ops.cli", "embed", ENCODERS / "bert", "-o", tmp_path / name]
+        environment = {key: value for key, value in os.environ.items() if "COMPILATION_CACHE" not in key}
+        environment["XDG_CACHE_HOME"] = str(tmp_path)
+        subprocess.run(arguments, input=b"a\nb\nc\n", stderr=stderr, env=environment, cwd=ROOT, check=True)
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "jax_ops").glob("*-cache")}
+
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    programs = embed("first.npy", terminal)
+    assert b"3 records" in os.read(screen, 1 << 16)
+    assert programs and embed("second.npy", None) == programs
+    np.testing.assert_array_equal(np.load(tmp_path / "first.npy"), np.load(tmp_path / "second.npy"))
