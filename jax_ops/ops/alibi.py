@@ -30,10 +30,11 @@ def alibi_slopes(num_heads: int) -> jax.Array:
 
 def _set_value(biases: Any, stopped: Any, lengths: Any, slopes: Any, positions: Any) -> tuple[jax.Array, jax.Array]:
     count, width = min(len(biases), len(lengths)), biases.shape[-1]
-    values = positions[:count, None].astype(jnp.float32) * slopes.astype(jnp.float32)
-    slots = jnp.where(lengths < 0, width, lengths)[:count]
+    slots = jnp.pad(jnp.where(lengths < 0, width, lengths)[:count], (0, len(biases) - count), constant_values=width)
+    values = jnp.pad(positions[:count], (0, len(biases) - count))[:, None].astype(jnp.float32) * slopes
+    write = lambda row, slot, value: row.at[:, 0, slot].set(value.astype(row.dtype), mode="drop", unique_indices=True)
     if biases.size:
-        biases = biases.at[jnp.arange(count), :, 0, slots].set(values.astype(biases.dtype), mode="drop")
+        biases = jax.vmap(write)(biases, slots, values)
     return biases, jnp.where(stopped & (jnp.arange(len(lengths)) < count), 0, lengths)
 
 

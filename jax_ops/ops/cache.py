@@ -9,9 +9,11 @@ from jax_ops._core import Fault, Implementation, Op, twin
 
 
 def append_rows(cache: jax.Array, new: jax.Array, lengths: jax.Array) -> jax.Array:
-    (batch, capacity), count = cache.shape[:2], new.shape[1]
+    capacity, count = cache.shape[1], new.shape[1]
     starts = jnp.where(lengths < 0, capacity, jnp.minimum(lengths, capacity))
-    return cache.at[jnp.arange(batch)[:, None], starts[:, None] + jnp.arange(count)].set(new, mode="drop")
+    # Mapped rather than indexed over the batch, and with unique rows, so that the gradient stays sharded.
+    write = lambda rows, added, start: rows.at[start + jnp.arange(count)].set(added, mode="drop", unique_indices=True)
+    return jax.vmap(write)(cache, new, starts)
 
 
 def _append_faults(cache: jax.Array, new: jax.Array, lengths: jax.Array) -> Iterator[Fault]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core import Implementation, Op, twin
-from jax_ops._core.arguments import as_operand
+from jax_ops._core.arguments import as_factor, as_operand
 from jax_ops._core.signature import Signature
 from jax_ops.ops.linear import ACTIVATIONS, linear, matmul_precision
 from jax_ops.ops.nested import keep_rows, real_rows
@@ -142,9 +142,9 @@ def nested_addmm(
     if equals(alpha, 1) and (addend is None or (equals(beta, 1) and not by_rows)):
         out = _project("nested_addmm", values, real, other, addend, True, activation, implementation)
     else:
-        operands = (addend, values, other, real, jnp.asarray(beta, jnp.float32), jnp.asarray(alpha, jnp.float32))
+        factors = as_factor("nested_addmm", "beta", beta), as_factor("nested_addmm", "alpha", alpha)
         op = _ADDMM_BY_ROWS if by_rows else _ADDMM
-        out = op(*operands, activation=activation or "none", implementation=implementation)
+        out = op(addend, values, other, real, *factors, activation=activation or "none", implementation=implementation)
     return Ragged(out, x.offsets, x.max_len)
 
 
