@@ -1,9 +1,29 @@
-// The Python module: hands every registered handler to JAX.
+// The Python module: hands every registered handler to JAX, and the WordPiece encoder to the text layer.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unordered_map.h>
+#include <nanobind/stl/vector.h>
 
 #include "common/registry.h"
+#include "text/word_piece.h"
 
 namespace nb = nanobind;
+
+// Takes the texts as bytes, and gives each one's ids as bytes or None: neither needs a Python object a token.
+static nb::list Encode(const jax_ops::WordPiece& word_piece, const std::vector<nb::bytes>& texts,
+                       const jax_ops::Spellings& spellings, size_t limit) {
+  std::vector<std::string_view> views;
+  for (const nb::bytes& text : texts) views.emplace_back(text.c_str(), text.size());
+  const auto encoded = [&] {
+    const nb::gil_scoped_release others_may_run;
+    return word_piece.Encode(views, spellings, limit);
+  }();
+  nb::list results;
+  for (const auto& ids : encoded) {
+    results.append(ids ? nb::object(nb::bytes(ids->data(), ids->size() * sizeof(int32_t))) : nb::none());
+  }
+  return results;
+}
 
 NB_MODULE(_extension, m) {
   m.def("handlers", [] {
@@ -15,4 +35,8 @@ NB_MODULE(_extension, m) {
   });
   m.def("poison_results", &jax_ops::PoisonResults);
   m.def("limit_capability", &jax_ops::LimitCapability);
+  nb::class_<jax_ops::WordPiece>(m, "WordPiece")
+      .def(nb::init<const std::unordered_map<std::string, int32_t>&, const std::string&, int32_t, size_t,
+                    std::vector<std::string>>())
+      .def("encode", &Encode);
 }

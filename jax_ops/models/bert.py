@@ -165,8 +165,9 @@ class Bert(nnx.Module):
     def _packed(self, ids: Ragged, positions: Any, types: Any, key: Any, implementation: Implementation) -> Ragged:
         real = _real_rows(ids)
         embedding_key, layers_key = split_key(key, 2)
-        indices = (jnp.where(real, x, 0) for x in (ids.values, positions + self.config.first_position, types))
-        x = self.embeddings(*indices, implementation).astype(self.dtype)
+        positions += self.config.first_position
+        tokens, positions, types = (jnp.where(real, index, 0) for index in (ids.values, positions, types))
+        x = self.embeddings(tokens, positions, types, implementation).astype(self.dtype)
         hidden = Ragged(dropout(x, self.config.hidden_dropout, embedding_key), ids.offsets, ids.max_len)
         return _clear_spare_rows(self._layers(hidden, layers_key, implementation))
 

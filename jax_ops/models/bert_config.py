@@ -81,8 +81,9 @@ class BertConfig:
         if not fields["num_heads"] or fields["hidden_size"] % fields["num_heads"]:
             raise ValueError(f"{fields['num_heads']} attention heads do not divide hidden size {fields['hidden_size']}")
         head_dropout = ("seq_classif_dropout", 0.2) if distilled else ("classifier_dropout", fields["hidden_dropout"])
+        fields["activation"] = _ACTIVATIONS[fields["activation"]]
         return cls(
-            **fields | {"activation": _ACTIVATIONS[fields["activation"]]},
+            **fields,
             model_type=model_type,
             classifier_dropout=_read(config, *head_dropout),
             first_position=_read(config, "pad_token_id", 1) + 1 if model_type.endswith("roberta") else 0,

@@ -101,7 +101,8 @@ class Layer(nnx.Module):
         def add_norm(dense: Dense, norm: Norm, input: jax.Array, residual: jax.Array, key: Any) -> jax.Array:
             tail = (residual, *norm.operands(), config.epsilon)
             if key is None or not config.hidden_dropout:
-                return linear_add_norm(input, *dense.operands(input.dtype), *tail, implementation=implementation)
+                weight, bias = dense.operands(input.dtype)
+                return linear_add_norm(input, weight, bias, *tail, implementation=implementation)
             projected = dropout(dense(input, None, implementation), config.hidden_dropout, key)
             return bert_add_norm(projected, *tail, implementation=implementation)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Encoding
 
+from jax_ops.text.encoding import Ids, as_ids
 from jax_ops.text.packing import Row
 from jax_ops.text.results import Answer
 from jax_ops.text.template import Template
@@ -25,8 +26,8 @@ class Windows:
         self.question_room = max(1, (self._room - self._overlap) // 2)  # so that each window moves on by as much
         self._waiting: collections.deque[tuple[str, Encoding, range]] = collections.deque()
 
-    def rows(self, question: list[int], context: str, encoding: Encoding) -> Iterator[Row]:
-        ids, width = encoding.ids, self._room - len(question)
+    def rows(self, question: Ids, context: str, encoding: Encoding) -> Iterator[Row]:
+        ids, width = as_ids(encoding.ids), self._room - len(question)
         starts = range(0, max(1, len(ids) - self._overlap), width - self._overlap)
         self._waiting.append((context, encoding, starts))
         return (self._template.pair(question, ids[start : start + width]) for start in starts)

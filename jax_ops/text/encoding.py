@@ -1,31 +1,57 @@
 """Tokenises no more of a text than is needed, and ahead of its use."""
 
+import array
 import collections
-from collections.abc import Callable, Iterable, Iterator
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 from tokenizers import Encoding, Tokenizer
 
+from jax_ops.text.word_piece import WordPiece
+
 # A chunk is large enough to keep every core busy inside the tokenizer, and small enough to start the device early.
-_CHUNK_RECORDS, _CHUNK_CHARACTERS, _CHUNKS_AHEAD = 2048, 500_000, 3
+_CHUNK_RECORDS, _CHUNK_CHARACTERS, _CHUNKS_AHEAD = 2048, 500_000, 6
 
 # Cutting a text changes the tokens of its last word, and WordPiece makes up to 100 of a word.
 _UNSETTLED_TOKENS, _CHARACTERS_A_TOKEN = 128, 8
 
 
-def encode_starts(tokenizer: Tokenizer, texts: list[str], tokens: int) -> list[Encoding]:
-    """Each text's first `tokens` tokens and at least one more, where it has them. The rest is mostly not read."""
-    wanted = tokens + _UNSETTLED_TOKENS
-    characters = wanted * _CHARACTERS_A_TOKEN
-    encodings = tokenizer.encode_batch_fast([text[:characters] for text in texts], add_special_tokens=False)
-    unsure: Iterable[int] = range(len(texts))
-    while unsure := [i for i in unsure if len(texts[i]) > characters and len(encodings[i]) <= wanted]:
-        characters *= 4
-        longer = tokenizer.encode_batch_fast([texts[i][:characters] for i in unsure], add_special_tokens=False)
-        for i, encoding in zip(unsure, longer, strict=True):
-            encodings[i] = encoding
-    return encodings
+Ids: TypeAlias = "array.array[int]"  # unlike a list, it is joined and cut without touching each id
+
+
+def as_ids(ids: Sequence[int]) -> Ids:
+    return array.array("i", struct.pack(f"{len(ids)}i", *ids))  # thrice as fast as from the list
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._word_piece = WordPiece(tokenizer) if WordPiece.fits(tokenizer) else None
+
+    def starts(self, texts: list[str], tokens: int) -> list[Ids]:
+        """The first `tokens` ids of each text, without special ones. The rest of it is mostly not read."""
+        quick = self._word_piece.encode(texts, tokens) if self._word_piece else [None] * len(texts)
+        others = iter(self._slow_starts([text for text, ids in zip(texts, quick, strict=True) if ids is None], tokens))
+        return [as_ids(next(others).ids[:tokens]) if ids is None else array.array("i", ids) for ids in quick]
+
+    def with_offsets(self, texts: list[str]) -> list[Encoding]:
+        return self._tokenizer.encode_batch(texts, add_special_tokens=False)
+
+    def _slow_starts(self, texts: list[str], tokens: int) -> list[Encoding]:
+        encodings: list[Any] = [None] * len(texts)
+        unsure, wanted = list(range(len(texts))), tokens + _UNSETTLED_TOKENS
+        characters = wanted * _CHARACTERS_A_TOKEN
+        while unsure:
+            cut = [texts[i][:characters] for i in unsure]
+            for i, encoding in zip(
+                unsure, self._tokenizer.encode_batch_fast(cut, add_special_tokens=False), strict=True
+            ):
+                encodings[i] = encoding
+            unsure = [i for i in unsure if len(texts[i]) > characters and len(encodings[i]) < wanted]
+            characters *= 4
+        return encodings
 
 
 def encode_ahead(
@@ -33,10 +59,10 @@ def encode_ahead(
 ) -> Iterator[Any]:
     """What `encode` gives for each record, worked out a few chunks ahead on other threads.
 
-    The tokenizer releases the GIL while it works. `records` is read on the calling thread.
+    Both tokenizers release the GIL while they work. `records` is read on the calling thread.
     """
     pending: collections.deque[Future[Iterable[Any]]] = collections.deque()
-    pool = ThreadPoolExecutor(2, "jax_ops-tokenizer")
+    pool = ThreadPoolExecutor(_CHUNKS_AHEAD, "jax_ops-tokenizer")
     try:
         chunk, characters = [], 0
         for record in records:

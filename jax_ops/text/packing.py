@@ -1,13 +1,14 @@
 """Packs a stream of sequences, in order, into buffers of a few fixed shapes."""
 
 import bisect
-import struct
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-Row = tuple[list[int], int]  # a sequence's ids, and where its second text starts (its length, if it has none)
+from jax_ops.text.encoding import Ids, as_ids
+
+Row = tuple[Ids, int]  # a sequence's ids, and where its second text starts (past its end, if it has none)
 
 _CAPACITIES = 7
 
@@ -51,7 +52,7 @@ def pack(rows: Iterable[Row], budget: int, devices: int) -> Iterator[Batch]:
 
 class _Queue:
     def __init__(self) -> None:
-        self.ids: list[int] = []
+        self.ids = as_ids([])
         self.ends = [0]
         self.seconds: list[int] = []
 
@@ -67,12 +68,11 @@ class _Queue:
         """Fills the first of the shapes that take the most sequences."""
         shape, cuts = max(((shape, self._cuts(shape, devices)) for shape in shapes), key=lambda pair: pair[1][-1])
         taken, ends = cuts[-1], np.array(self.ends)
-        ids = np.frombuffer(struct.pack(f"{len(self.ids)}i", *self.ids), np.int32)  # thrice as fast as np.array
         buffers = np.zeros((devices, shape.tokens + 2 * shape.sequences + 1), np.int32)
         for buffer, first, last in zip(buffers, cuts, cuts[1:], strict=False):
             start, length, count = ends[first], ends[last] - ends[first], last - first
             values, offsets, seconds = split(buffer, shape)
-            values[:length] = ids[start : start + length]
+            values[:length] = self.ids[start : start + length]
             offsets[:count], offsets[count:] = ends[first:last] - start, length
             seconds[:count] = self.seconds[first:last]
         self.ids, self.seconds = self.ids[ends[taken] :], self.seconds[taken:]

@@ -14,7 +14,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from jax_ops.text.answers import Windows
-from jax_ops.text.encoding import encode_ahead, encode_starts
+from jax_ops.text.encoding import Encoder, encode_ahead
 from jax_ops.text.packing import Row
 from jax_ops.text.template import Template
 
@@ -25,12 +25,11 @@ class RowMaker:
     """Each method warns once, after its last row, if it has cut any text."""
 
     def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
-        self._tokenizer, self._template = tokenizer, template
+        self._encoder, self._template = Encoder(tokenizer), template
 
     def singles(self, texts: Iterable[str], limit: int) -> Iterator[Row]:
         room, cut = limit - self._template.size, 0
-        for encoding in encode_ahead(texts, len, lambda chunk: encode_starts(self._tokenizer, chunk, room)):
-            ids = encoding.ids
+        for ids in encode_ahead(texts, len, lambda chunk: self._encoder.starts(chunk, room + 1)):
             if len(ids) > room:
                 del ids[room:]
                 cut += 1
@@ -42,14 +41,16 @@ class RowMaker:
 
         def encode(chunk: list[tuple[str, str]]) -> Iterable[Any]:
             distinct = list({query for query, _ in chunk})
-            queries = dict(zip(distinct, encode_starts(self._tokenizer, distinct, room), strict=True))
-            passages = encode_starts(self._tokenizer, [passage for _, passage in chunk], room)
+            # Past the room, lengths matter only for which of two long texts keeps the odd token.
+            queries = dict(zip(distinct, self._encoder.starts(distinct, 16 * room), strict=True))
+            needed = max([room, *map(len, queries.values())]) + 1
+            passages = self._encoder.starts([passage for _, passage in chunk], needed)
             return zip((queries[query] for query, _ in chunk), passages, strict=True)
 
         for query, passage in encode_ahead(pairs, _characters, encode):
             first, second = _share_room(len(query), len(passage), room)
             cut += len(query) + len(passage) > room
-            yield self._template.pair(query.ids[:first], passage.ids[:second])
+            yield self._template.pair(query[:first], passage[:second])
         _warn_of_truncation(cut, "pair", limit)
 
     def windows(self, pairs: Pairs, windows: Windows) -> Iterator[Row]:
@@ -57,12 +58,12 @@ class RowMaker:
 
         def encode(chunk: list[tuple[str, str]]) -> Iterable[Any]:
             questions, contexts = [pair[0] for pair in chunk], [pair[1] for pair in chunk]
-            with_offsets = self._tokenizer.encode_batch(contexts, add_special_tokens=False)
-            return zip(encode_starts(self._tokenizer, questions, room), contexts, with_offsets, strict=True)
+            with_offsets = self._encoder.with_offsets(contexts)
+            return zip(self._encoder.starts(questions, room + 1), contexts, with_offsets, strict=True)
 
         for question, context, encoding in encode_ahead(pairs, _characters, encode):
             cut += len(question) > room
-            yield from windows.rows(question.ids[:room], context, encoding)
+            yield from windows.rows(question[:room], context, encoding)
         _warn_of_truncation(cut, "question", room)
 
 

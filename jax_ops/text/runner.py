@@ -42,13 +42,16 @@ class Runner:
                     raise ValueError(f"the tokenizer gives the id {top}, but vocab_size is {self._config.vocab_size}")
                 key = (head, shape, min(max_len, shape.tokens))
                 program = self._programs.get(key) or self._programs.setdefault(key, self._program(*key))
-                results = program(self._weights, buffers)
+                results = program(self._weights, self._place(buffers))
                 results.copy_to_host_async()
                 in_flight.append((results, counts))
                 if len(in_flight) > _BATCHES_IN_FLIGHT:
                     yield _fetch(*in_flight.popleft())
             while in_flight:
                 yield _fetch(*in_flight.popleft())
+
+    def _place(self, buffers: np.ndarray) -> Any:
+        return jax.device_put(buffers, NamedSharding(self._mesh, P("devices"))) if self._mesh else buffers
 
     def _program(self, head: Head, shape: Shape, max_len: int) -> Callable[..., jax.Array]:
         structure, second_type = self._structure, self._second_type  # not self, whose weights a cycle would keep alive
@@ -63,9 +66,7 @@ class Runner:
 
         if self._mesh is None:
             return jax.jit(encode)
-        specs: Any = (P(), P("devices"))
-        sharded = jax.shard_map(encode, mesh=self._mesh, in_specs=specs, out_specs=specs[1])
-        return jax.jit(sharded, in_shardings=tuple(NamedSharding(self._mesh, spec) for spec in specs))
+        return jax.jit(jax.shard_map(encode, mesh=self._mesh, in_specs=(P(), P("devices")), out_specs=P("devices")))
 
 
 def _default_budget(platform: str, hidden_size: int) -> int:

@@ -3,6 +3,7 @@
 from tokenizers import Tokenizer
 
 from jax_ops.models.checkpoint import Checkpoint
+from jax_ops.text.encoding import Ids, as_ids
 
 _PROBE = 2**31 - 1  # an id that no special token has
 
@@ -16,20 +17,18 @@ class Template:
         probe.pad(1, pad_id=_PROBE)
         single, pair = tokenizer.post_process(probe), tokenizer.post_process(probe, probe)
         (at,), (first, second) = ([i for i, id in enumerate(e.ids) if id == _PROBE] for e in (single, pair))
-        self.before, self.after = single.ids[:at], single.ids[at + 1 :]
-        self.pair_before, self.between = pair.ids[:first], pair.ids[first + 1 : second]
-        self.pair_after = pair.ids[second + 1 :]
+        self._before, self._after = as_ids(single.ids[:at]), as_ids(single.ids[at + 1 :])
+        self._pair_before, self._between = as_ids(pair.ids[:first]), as_ids(pair.ids[first + 1 : second])
+        self.pair_after = as_ids(pair.ids[second + 1 :])
         self.size, self.pair_size = len(single) - 1, len(pair) - 2
         self.second_type = pair.type_ids[second]
         if any(single.type_ids) or pair.type_ids != [0] * second + [self.second_type] * (len(pair) - second):
             raise checkpoint.error(f"tokenizer.json: the token types {pair.type_ids} of a pair are not supported")
 
-    def single(self, ids: list[int]) -> list[int]:
-        ids[:0] = self.before
-        ids += self.after
-        return ids
+    def single(self, ids: Ids) -> Ids:
+        return self._before + ids + self._after
 
-    def pair(self, first: list[int], second: list[int]) -> tuple[list[int], int]:
+    def pair(self, first: Ids, second: Ids) -> tuple[Ids, int]:
         """The sequence, and where the second text starts in it."""
-        head = self.pair_before + first + self.between
+        head = self._pair_before + first + self._between
         return head + second + self.pair_after, len(head)

@@ -69,8 +69,8 @@ def _byte_pairs(checkpoint: Checkpoint, settings: dict[str, Any]) -> Tokenizer:
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     _add_tokens(tokenizer, checkpoint, settings, special)
     if is_roberta:
-        ends = _separator_and_start(tokenizer, special)
-        tokenizer.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=False)
+        separator, start = _separator_and_start(tokenizer, special)
+        tokenizer.post_processor = processors.RobertaProcessing(separator, start, add_prefix_space=False)
     return tokenizer
 
 
@@ -91,7 +91,7 @@ def _add_tokens(
             raise checkpoint.error(f"the added token {token['content']!r} cannot have the id {number}")
 
 
-def _separator_and_start(tokenizer: Tokenizer, special: dict[str, str]) -> list[tuple[str, int]]:
+def _separator_and_start(tokenizer: Tokenizer, special: dict[str, str]) -> list[tuple[str, Any]]:
     for role in ("sep_token", "cls_token", "unk_token"):
         if tokenizer.token_to_id(special[role]) is None:
             raise ValueError(f"it lacks the token {special[role]}")

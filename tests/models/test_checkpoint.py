@@ -132,7 +132,7 @@ def test_a_cut_download_and_a_wrong_path_are_named(tmp_path):
 def test_a_classifier_without_its_pooler_or_its_labels_is_an_error(tmp_path):
     with pytest.raises(ValueError, match=r"pooler\.dense\.\w+ is missing"):
         Bert.from_pretrained(altered("bert-reranker", tmp_path, weights=without("pooler")))
-    with pytest.raises(ValueError, match="id2label in config.json must name the 3 labels"):
+    with pytest.raises(ValueError, match=r"id2label in config\.json must name the 3 labels"):
         Bert.from_pretrained(altered("bert-classifier", tmp_path, id2label={"0": "one"}))
 
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 import jax_ops
 from jax_ops import _extension
 from jax_ops.text import heads
+from jax_ops.text.encoding import as_ids
 from jax_ops.text.packing import Shape, pack, shapes_within, split
 from tests.fixtures.encoder_files import ENCODERS, TEXTS, expected, loaded
 
@@ -22,21 +23,21 @@ def test_packing_keeps_every_sequence_in_order(seed):
     rng = np.random.default_rng(seed)
     longest, devices = int(rng.choice([1, 3, 20, 100])), int(rng.integers(1, 5))
     budget, lengths = longest + int(rng.integers(300)), rng.integers(longest + 1, size=rng.integers(400))
-    rows = [(rng.integers(999, size=length).tolist(), i) for i, length in enumerate(lengths)]
+    rows = [(as_ids(rng.integers(999, size=length)), i) for i, length in enumerate(lengths)]
     unpacked = []
     for shape, buffers, counts in pack(rows, budget, devices):
         assert shape in shapes_within(budget) and len(buffers) == devices
         for buffer, count in zip(buffers, counts, strict=True):
             ids, offsets, seconds = split(buffer, shape)
             assert (offsets[count:] == offsets[count]).all()
-            unpacked += [(ids[offsets[i] : offsets[i + 1]].tolist(), seconds[i]) for i in range(count)]
+            unpacked += [(as_ids(ids[offsets[i] : offsets[i + 1]]), seconds[i]) for i in range(count)]
     assert unpacked == rows
 
 
 @pytest.mark.parametrize("longest", [5, 20, 128, 512])
 def test_few_rows_are_spare(longest):
     lengths = np.random.default_rng(0).integers(3, longest, size=1_000_000 // longest)
-    rows = sum(shape.tokens for shape, *_ in pack((([1] * n, n) for n in lengths), 16384, 1))
+    rows = sum(shape.tokens for shape, *_ in pack(((as_ids([1] * n), n) for n in lengths), 16384, 1))
     assert rows < 1.05 * lengths.sum()
 
 

@@ -2,14 +2,15 @@ import json
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import jax_ops
 from jax_ops.models.checkpoint import Checkpoint
-from jax_ops.text.encoding import encode_starts
+from jax_ops.text.encoding import Encoder
 from jax_ops.text.rows import RowMaker
 from jax_ops.text.template import Template
 from jax_ops.text.tokenizer import read_tokenizer
+from jax_ops.text.word_piece import WordPiece
 from tests.fixtures.encoder_files import ENCODERS, TEXTS, altered, expected, loaded, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* truncated to")
@@ -57,7 +58,7 @@ def test_pairs_are_cut_and_joined_as_the_tokenizer_would(name):
         oracle.enable_truncation(limit)
         for (ids, second), pair in zip(RowMaker(tokenizer, template).pairs(pairs, limit), pairs, strict=True):
             want = oracle.encode(*pair)
-            assert ids == want.ids
+            assert ids.tolist() == want.ids
             assert [template.second_type * (i >= second) for i in range(len(ids))] == want.type_ids
 
 
@@ -66,11 +67,51 @@ def test_reading_only_the_start_gives_the_same_tokens(name):
     tokenizer, rng = read_tokenizer(Checkpoint(ENCODERS / name)), np.random.default_rng(0)
     parts = [" " * 700, "x" * 99, "x" * 3000, "饺" * 50, " the miller", "́" * 900, "\n"]
     texts = ["".join(rng.choice(parts, 12)) for _ in range(30)]
-    for got, want in zip(encode_starts(tokenizer, texts, 20), tokenizer.encode_batch(texts, False, False), strict=True):
-        assert got.ids[:21] == want.ids[:21]
+    want = [encoding.ids[:20] for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
+    encoder = Encoder(tokenizer)
+    for _ in "with new characters", "with known ones":
+        assert [ids.tolist() for ids in encoder.starts(texts, 20)] == want
 
 
-def test_a_huge_text_is_not_tokenised_whole():
-    huge = "the miller counted the sacks " * 400_000
-    assert len(encode_starts(read_tokenizer(Checkpoint(ENCODERS / "bert")), [huge], 256)[0]) < 4000
-    np.testing.assert_array_equal(loaded("bert").tokenize(huge), loaded("bert").tokenize(huge[:1000]))
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_a_huge_text_is_not_tokenised_whole(name, monkeypatch):
+    huge, lengths, encode = "the miller [SEP] counted the sacks " * 300_000, [], Tokenizer.encode_batch_fast
+
+    def spy(self, texts, **options):
+        lengths.extend(map(len, texts))
+        return encode(self, texts, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode_batch_fast", spy)
+    np.testing.assert_array_equal(loaded(name).tokenize(huge), loaded(name).tokenize(huge[:1000]))
+    assert 1000 < max(lengths) < 10_000
+
+
+@pytest.mark.parametrize(("lowercase", "strip_accents"), [(True, None), (False, None), (True, False), (False, True)])
+def test_the_fast_word_piece_gives_the_ids_of_the_tokenizer(lowercase, strip_accents):
+    rng = np.random.default_rng(0)
+    tricky = "aAbB ßẞİıΣσςǅﬁÉé\u0301\u0323한ᄒ饺豈🍜«—#[]"
+    tricky += "\t\n\x00\x1f\x7f\x85\xa0\xad\u200b\u2028\ufffd\u1fef≠\U0001d165\U0001d16d"
+    ranges = [(0, 0xD800, 1500), (0, 0x800, 500), (0xE000, 0x20000, 1000)]
+    anything = [chr(code) for low, high, count in ranges for code in rng.integers(low, high, count)]
+    parts = [*tricky * 100, *anything, *[" "] * 1500, *["[SEP]", "ab" * 6, "é" * 12] * 30]
+    texts = ["".join(parts[i] for i in rng.integers(len(parts), size=rng.integers(16))) for _ in range(4000)]
+
+    normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    written = normalizer.normalize_str("".join(texts)).split()
+    letters = sorted(set("".join(written)))
+    pieces = [*letters[5:], *(word[:3] for word in written[::5])]
+    entries = dict.fromkeys(["[UNK]", *pieces, *(f"##{piece}" for piece in pieces[3:])])
+    tokenizer = Tokenizer(models.WordPiece({e: i for i, e in enumerate(entries)}, max_input_chars_per_word=12))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizers.BertPreTokenizer()
+    tokenizer.add_special_tokens(["[SEP]"])
+
+    assert WordPiece.fits(tokenizer)
+    word_piece = WordPiece(tokenizer)
+    word_piece.encode(texts, 9)  # learns the characters
+    served = [(ids, text) for ids, text in zip(word_piece.encode(texts, 9), texts, strict=True) if ids is not None]
+    assert len(served) > len(texts) / 2
+    for ids, text in served:
+        assert np.frombuffer(ids, np.int32).tolist() == tokenizer.encode(text).ids[:9], ascii(text)
+
+    tokenizer.add_tokens(["matched after normalising"])
+    assert not WordPiece.fits(tokenizer)

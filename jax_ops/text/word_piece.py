@@ -1,0 +1,63 @@
+"""A fast path for BERT's kind of tokenizer, with the same ids.
+
+`tokenizers` tracks the offsets of every character even when none are wanted, and takes a microsecond or two for a
+token: sixteen cores of that cannot feed one H100. Here it is only asked how it normalises and splits each character.
+"""
+
+import unicodedata
+from typing import Any
+
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+from jax_ops import _extension  # type: ignore[attr-defined]
+
+_MOST_SPELLINGS = 2**15  # every call hands all of them over
+
+
+class WordPiece:
+    @staticmethod
+    def fits(tokenizer: Tokenizer) -> bool:
+        return (
+            isinstance(tokenizer.model, models.WordPiece)
+            and isinstance(tokenizer.normalizer, normalizers.BertNormalizer)
+            and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+            and tokenizer.model.token_to_id(tokenizer.model.unk_token) is not None
+            and not any(token.normalized for token in tokenizer.get_added_tokens_decoder().values())
+        )
+
+    def __init__(self, tokenizer: Any) -> None:
+        model, self._normalizer, self._splitter = tokenizer.model, tokenizer.normalizer, tokenizer.pre_tokenizer
+        self._native = _extension.WordPiece(
+            tokenizer.get_vocab(with_added_tokens=False),
+            model.continuing_subword_prefix,
+            model.token_to_id(model.unk_token),
+            model.max_input_chars_per_word,
+            [token.content for token in tokenizer.get_added_tokens_decoder().values()],
+        )
+        self._strips_accents = self._normalizer.normalize_str("é") == "e"
+        self._spellings: dict[int, str] = {}
+        self._learn(set(map(chr, range(128))))
+
+    def encode(self, texts: list[str], limit: int) -> list[bytes | None]:
+        """The first `limit` int32 ids of each text, or None for one that is left to the tokenizer.
+
+        Those are the texts with an added token such as "[SEP]", or with a character that is seen for the first time.
+        """
+        encoded = self._native.encode([text.encode() for text in texts], self._spellings, limit)
+        if None in encoded and len(self._spellings) < _MOST_SPELLINGS:
+            self._learn(set().union(*(t[: 16 * limit] for t, ids in zip(texts, encoded, strict=True) if ids is None)))
+        return encoded
+
+    def _learn(self, characters: set[str]) -> None:
+        new = {}
+        for character in (c for c in characters if ord(c) not in self._spellings):
+            normalized = self._normalizer.normalize_str(f"a{character}a")  # the letters show where a word ends
+            # The few marks that survive the stripping of accents are reordered by it, so they depend on their context.
+            if not (self._strips_accents and any(map(_may_combine, normalized))):
+                new[ord(character)] = " ".join(word for word, _ in self._splitter.pre_tokenize_str(normalized))[1:-1]
+        if new:
+            self._spellings = self._spellings | new  # a new dict, because other threads are reading this one
+
+
+def _may_combine(character: str) -> bool:
+    return bool(unicodedata.combining(character)) or unicodedata.category(character) == "Cn"  # newer than Python
