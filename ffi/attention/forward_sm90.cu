@@ -60,7 +60,7 @@ __device__ void Load(Team<T, kHeadSize>& team, int index, const Attention& op, c
                      const Maps& maps) {
   const auto load = [](void* to, const CUtensorMap& map, Barrier& full, int head, int first_row, int rows) {
     rows = min(rows, kTileRows);
-    LoadBox(to, map, full, head * kHeadSize, kTileRows - rows, first_row + rows);
+    LoadBox(to, map, full, int3{head * kHeadSize, kTileRows - rows, first_row + rows});
   };
   // An item is a tile and a pair of heads. The next tile is read a round ahead, to hide the latency.
   const int pairs = CeilDiv(op.heads, 2), items = *schedule.count * pairs;
@@ -197,12 +197,13 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     HopperAttention(const __grid_constant__ Attention op, Schedule schedule,
                     const __grid_constant__ Maps maps) {
   auto* teams = SharedStorage<Team<T, kHeadSize>>();
-  if (threadIdx.x < kTeams) teams[threadIdx.x].ring.Init(2 * kWarpgroup / 32);
-  if (threadIdx.x - 32 < kTeams) teams[threadIdx.x - 32].job_ring.Init(2 * kWarpgroup / 32);
-  if (threadIdx.x == 64) PrefetchMap(maps.q), PrefetchMap(maps.k), PrefetchMap(maps.v);
+  const int warp = UniformWarp();
+  if (warp < kTeams) teams[warp].ring.Init(2 * kWarpgroup / 32);
+  if (warp / kTeams == 1) teams[warp % kTeams].job_ring.Init(2 * kWarpgroup / 32);
+  if (threadIdx.x == kConsumers) PrefetchMap(maps.q), PrefetchMap(maps.k), PrefetchMap(maps.v);
   __syncthreads();
 
-  if (const int warp = UniformWarp(); warp >= kConsumers / 32) {
+  if (warp >= kConsumers / 32) {
     ShrinkRegisters<32>();
     const int index = warp - kConsumers / 32;
     if (index >= kTeams) {

@@ -42,8 +42,13 @@ __device__ inline Storage* SharedStorage() {
 
 // ---- Clusters
 
+__device__ inline int ClusterRank() { return __clusterRelativeBlockRank(); }
+__device__ inline int ClusterIndex() { return __clusterIdx().x; }
+__device__ inline int ClusterCount() { return __clusterGridDimInClusters().x; }
+
+// Relaxed: it orders barrier initialisation (see Barrier::Init) and lifetimes, but no other memory.
 __device__ inline void SyncCluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // Where `local` lies in the shared memory of the cluster's block `rank`.
@@ -110,8 +115,11 @@ struct Ring {
     }
   };
 
+  // Called by a whole warp.
   __device__ void Init(int readers) {
-    for (int i = 0; i < kStages; ++i) full[i].Init(1), empty[i].Init(readers);
+    static_assert(kStages <= 16);
+    if (const int lane = threadIdx.x % 32; lane % 16 < kStages)
+      (lane < 16 ? full : empty)[lane % 16].Init(lane < 16 ? 1 : readers);
   }
   __device__ void AwaitFull(Cursor at) { full[at.stage].Await(at.parity); }
   __device__ void AwaitEmpty(Cursor at) { empty[at.stage].Await(at.parity ^ 1); }
@@ -134,8 +142,8 @@ inline CUtensorMap TensorMap(const void* data, std::initializer_list<MapAxis> ax
     Require(function, "the CUDA driver has no cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  cuuint64_t sizes[5], strides[5];
-  cuuint32_t box[5], steps[5] = {1, 1, 1, 1, 1};
+  cuuint64_t sizes[3], strides[3];
+  cuuint32_t box[3], steps[3] = {1, 1, 1};
   for (int i = 0; const MapAxis& axis : axes)
     sizes[i] = axis.size, strides[i] = 2 * axis.stride, box[i++] = axis.box;
   CUtensorMap map;
@@ -156,37 +164,47 @@ __device__ inline void PrefetchMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int x, int y, int z) {
+__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int3 at) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], "
       "[%2];" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(SharedAddress(&barrier)), "r"(x), "r"(y), "r"(z)
+      "l"(&map), "r"(SharedAddress(&barrier)), "r"(at.x), "r"(at.y), "r"(at.z)
       : "memory");
 }
 
-// Loads the box at (inner, 0, ..., 0, outer) of a map with 2 or 5 axes. With several `blocks`, it lands in,
-// and counts on the barrier of, each of the cluster's blocks.
-template <int kAxes>
-__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int inner, int outer,
-                               int blocks) {
-#define JAX_OPS_LOAD(axes, multicast, coordinates, mask)                                                     \
-  asm volatile("cp.async.bulk.tensor." axes ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
-               " [%0], [%1, " coordinates "], [%2]" mask ";" ::"r"(SharedAddress(to)),                       \
-               "l"(&map), "r"(SharedAddress(&barrier)), "r"(inner), "r"(outer), "r"(0),                      \
-               "h"(uint16_t((1 << blocks) - 1))                                                              \
+// With several `blocks`, the box lands in each of the cluster's blocks, and counts on the barrier of each.
+__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int2 at, int blocks = 1) {
+#define JAX_OPS_LOAD(multicast, mask)                                                                  \
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+               " [%0], [%1, {%3, %4}], [%2]" mask ";" ::"r"(SharedAddress(to)),                        \
+               "l"(&map), "r"(SharedAddress(&barrier)), "r"(at.x), "r"(at.y),                          \
+               "h"(uint16_t((1 << blocks) - 1))                                                        \
                : "memory")
-  if constexpr (kAxes == 2) {
-    if (blocks == 1)
-      JAX_OPS_LOAD("2d", "", "{%3, %4}", "");
-    else
-      JAX_OPS_LOAD("2d", ".multicast::cluster", "{%3, %4}", ", %6");
+  if (blocks == 1) {
+    JAX_OPS_LOAD("", "");
   } else {
-    if (blocks == 1)
-      JAX_OPS_LOAD("5d", "", "{%3, %5, %5, %5, %4}", "");
-    else
-      JAX_OPS_LOAD("5d", ".multicast::cluster", "{%3, %5, %5, %5, %4}", ", %6");
+    JAX_OPS_LOAD(".multicast::cluster", ", %5");
   }
 #undef JAX_OPS_LOAD
+}
+
+// What lies outside the tensor is not written.
+__device__ inline void StoreBox(const void* from, const CUtensorMap& map, int2 at) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];" ::"r"(
+                   SharedAddress(from)),
+               "l"(&map), "r"(at.x), "r"(at.y)
+               : "memory");
+}
+
+// Waits until this thread's stores have left shared memory.
+__device__ inline void AwaitStores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// The inverse of LoadMatrices.
+__device__ inline void StoreMatrices(uint32_t address, const uint32_t (&fragment)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3]));
 }
 
 // ---- wgmma
@@ -236,39 +254,32 @@ __device__ inline void AwaitProducts(Registers&... registers) {
   JAX_OPS_SUMS_8(i), JAX_OPS_SUMS_8(i + 1), JAX_OPS_SUMS_8(i + 2), JAX_OPS_SUMS_8(i + 3)
 #define JAX_OPS_SUMS_64(i) JAX_OPS_SUMS_32(i), JAX_OPS_SUMS_32(i + 4)
 #define JAX_OPS_SUMS_192(i) JAX_OPS_SUMS_64(i), JAX_OPS_SUMS_64(i + 8), JAX_OPS_SUMS_64(i + 16)
-#define JAX_OPS_WGMMA_OF(type, n, rest, ...)                                                         \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" JAX_OPS_TEXT_##n \
-               "}, " rest ";"                                                                        \
-               : JAX_OPS_SUMS_##n(0)                                                                 \
+#define JAX_OPS_WGMMA_OF(type, n, keep, operands, layout, ...)                                          \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " keep ", 0; wgmma.mma_async.sync.aligned.m64n" #n       \
+               "k16.f32." type "." type " {" JAX_OPS_TEXT_##n "}, " operands ", p, 1, 1, " layout "; }" \
+               : JAX_OPS_SUMS_##n(0)                                                                    \
                : __VA_ARGS__)
-#define JAX_OPS_WGMMA(n, rest, ...)                              \
-  if constexpr (8 * kBlocks == n && std::is_same_v<T, BFloat16>) \
-    JAX_OPS_WGMMA_OF("bf16", n, rest, __VA_ARGS__);              \
-  if constexpr (8 * kBlocks == n && std::is_same_v<T, Float16>) JAX_OPS_WGMMA_OF("f16", n, rest, __VA_ARGS__)
+#define JAX_OPS_WGMMA(n, ...)                                                                              \
+  if constexpr (8 * kBlocks == n && std::is_same_v<T, BFloat16>) JAX_OPS_WGMMA_OF("bf16", n, __VA_ARGS__); \
+  if constexpr (8 * kBlocks == n && std::is_same_v<T, Float16>) JAX_OPS_WGMMA_OF("f16", n, __VA_ARGS__)
 
-// sum[64, n] += a[64, 16] * b[n, 16]^T for n = 8 * kBlocks, from shared memory. `accumulate` must be known at
-// compile time; without it the sum starts from zero.
+// sum[64, n] += a[64, 16] * b[n, 16]^T for n = 8 * kBlocks, from shared memory. Without `accumulate` the sum
+// starts from zero.
 template <class T, int kBlocks>
-__device__ inline void Wgmma(float (&sum)[kBlocks][4], uint64_t a, uint64_t b, bool accumulate = true) {
+__device__ inline void Wgmma(float (&sum)[kBlocks][4], uint64_t a, uint64_t b, bool accumulate) {
   static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 24);
-  if (accumulate) {
-    JAX_OPS_WGMMA(32, "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b));
-    JAX_OPS_WGMMA(64, "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b));
-    JAX_OPS_WGMMA(192, "%96, %97, 1, 1, 1, 0, 0", "l"(a), "l"(b));
-  } else {
-    JAX_OPS_WGMMA(32, "%16, %17, 0, 1, 1, 0, 0", "l"(a), "l"(b));
-    JAX_OPS_WGMMA(64, "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b));
-    JAX_OPS_WGMMA(192, "%96, %97, 0, 1, 1, 0, 0", "l"(a), "l"(b));
-  }
+  JAX_OPS_WGMMA(32, "%18", "%16, %17", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
+  JAX_OPS_WGMMA(64, "%34", "%32, %33", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
+  JAX_OPS_WGMMA(192, "%98", "%96, %97", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
 }
 
 // sum[64, n] += a[64, 16] * b[16, n], with `a` in registers as for Mma.
 template <class T, int kBlocks>
 __device__ inline void WgmmaTransposed(float (&sum)[kBlocks][4], const uint32_t (&a)[4], uint64_t b) {
   static_assert(kBlocks == 4 || kBlocks == 8);
-  JAX_OPS_WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+  JAX_OPS_WGMMA(32, "1", "{%16, %17, %18, %19}, %20", "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
                 "l"(b));
-  JAX_OPS_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+  JAX_OPS_WGMMA(64, "1", "{%32, %33, %34, %35}, %36", "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
                 "l"(b));
 }
 

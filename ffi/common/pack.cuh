@@ -76,13 +76,4 @@ __device__ inline void Store(T* to, const float (&values)[kCount]) {
   *reinterpret_cast<Pack<T, kCount>*>(to) = pack;
 }
 
-// Predicated, where an `if` would be a branch that the arithmetic before it cannot be scheduled across.
-template <class T>
-__device__ inline void StoreIf(bool condition, T* to, const float (&values)[8]) {
-  const auto pair = [&](int i) { return PackPair<T>(values[2 * i], values[2 * i + 1]); };
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-                   int{condition}),
-               "l"(to), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)));
-}
-
 }  // namespace jax_ops

@@ -36,9 +36,12 @@ __device__ inline float GeluTanh(float x) {
 // Calls body(function) with the activation as a functor, so that the choice is made outside of the loops.
 template <class T, class Body>
 __device__ inline void WithActivation(Activation activation, Body body) {
-  if (activation == Activation::kGelu) body([](float x) { return Gelu<T>(x); });
-  if (activation == Activation::kGeluTanh) body([](float x) { return GeluTanh(x); });
-  if (activation == Activation::kRelu) body([](float x) { return Relu(x); });
+  if (activation == Activation::kGelu)
+    body([](float x) { return Gelu<T>(x); });
+  else if (activation == Activation::kGeluTanh)
+    body([](float x) { return GeluTanh(x); });
+  else if (activation == Activation::kRelu)
+    body([](float x) { return Relu(x); });
 }
 
 }  // namespace jax_ops

@@ -98,15 +98,16 @@ class Op:
         arrays, tree = jax.tree.flatten(
             tuple(as_operand(self.label, *pair) for pair in zip(terms, operands, strict=True))
         )
-        attr_items = tuple((name, as_static(self.label, name, value)) for name, value in attrs.items())
-        results, faults = _jitted(Call(self, implementation, attr_items, tree))(*arrays)
+        attrs = {name: as_static(self.label, name, value) for name, value in attrs.items()}
+        results, faults = _jitted(Call(self, implementation, tuple(attrs.items()), tree), *attrs.values())(*arrays)
         for fault in faults:  # outside the jit, where an eager call has them concrete
             values.report(self.label, fault)
         return results
 
 
-@functools.lru_cache(maxsize=4096)
-def _jitted(call: Call) -> Callable[..., Any]:
+@functools.lru_cache(maxsize=4096, typed=True)
+def _jitted(call: Call, *attrs: Any) -> Callable[..., Any]:
+    """The attributes come again only to give the cache their types: a size of 2.0 is not one of 2."""
     op, is_reference = call.op, call.implementation == "reference"
 
     def apply(*arrays: jax.Array) -> tuple[Any, list[Fault]]:

@@ -51,7 +51,7 @@ def _axes(dims: tuple[str, ...], rank: int, outer: int) -> list[range] | None:
     return [range(end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)  # two results may be spelled alike
 class Term:
     name: str
     kind: str

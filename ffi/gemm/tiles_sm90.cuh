@@ -1,0 +1,84 @@
+// How the Hopper GEMM divides its work and its shared memory.
+#pragma once
+
+#include "common/hopper.cuh"
+#include "gemm/linear.h"
+
+namespace jax_ops {
+
+inline constexpr int kDepth = 64;     // of k, in one stage
+inline constexpr int kSlabRows = 64;  // of one wgmma
+inline constexpr int kMaxCluster = 4;
+
+// A tile's result leaves in strips, each as wide as a TMA box can be.
+template <int kSlabCount, int kStripCount, int kStripWidth, int kStageCount>
+struct Shape {
+  static constexpr int kSlabs = kSlabCount, kStrips = kStripCount, kStripColumns = kStripWidth,
+                       kStages = kStageCount;
+  static constexpr int kRows = kSlabs * kSlabRows, kColumns = kStrips * kStripColumns;
+};
+using Large = Shape<2, 3, 64, 4>;   // 128 x 192, which divides every width of BERT and MiniLM
+using Small = Shape<1, 1, 32, 16>;  // spreads a few rows over all multiprocessors
+
+template <class T>
+struct Params {
+  CUtensorMap input, weight, residual, outs[2];  // the pre-activation if it is wanted, then the result
+  const T* bias;
+  Weights<T> norm_weight, norm_bias;
+  float epsilon;
+  Activation activation;
+  bool has_residual;
+  int out_count;
+  int columns, steps;
+  int stacked, abreast;  // a cluster's blocks along the rows and along the columns; one of the two is 1
+  // Counted in clusters. Tiles from `whole_tiles` on are halves, which shorten a last round that is mostly
+  // idle.
+  int tiles, whole_tiles, tiles_across;
+
+  __device__ int cluster() const { return stacked * abreast; }
+};
+
+struct Place {
+  int row, column, slabs;
+};
+
+// Columns run fastest: the input is read once, and the weights stay in L2.
+template <class S, class T>
+__device__ Place PlaceOf(const Params<T>& p, int tile) {
+  const int rank = ClusterRank(), half = max(tile - p.whole_tiles, 0);
+  const unsigned whole = min(tile, p.whole_tiles) + half / 2;
+  return {
+      int(whole / p.tiles_across * p.stacked + (rank & (p.stacked - 1))) * S::kRows + half % 2 * kSlabRows,
+      int(whole % p.tiles_across * p.abreast + (rank & (p.abreast - 1))) * S::kColumns,
+      tile < p.whole_tiles ? S::kSlabs : 1};
+}
+
+// The residual comes in through a strip, and the result goes out through it. Both warpgroups use it, in turn.
+template <class S>
+struct Strip {
+  alignas(1024) uint16_t values[S::kSlabs][kSlabRows][S::kStripColumns];
+  float2 bias[S::kStripColumns / 2], norm_weight[S::kStripColumns / 2], norm_bias[S::kStripColumns / 2];
+  Barrier ready[2], written;
+};
+
+// What each block of a cluster knows of one warp's rows: the {mean, sum of squared deviations} of two rows.
+template <class S>
+struct Statistics {
+  float4 from[kMaxCluster][S::kSlabs][8];
+  Barrier arrived;
+};
+
+template <class S>
+struct Shared {
+  struct alignas(1024) {
+    uint16_t input[S::kRows][kDepth], weight[S::kColumns][kDepth];
+  } stages[S::kStages];
+  Strip<S> strips[S::kStrips];
+  Ring<S::kStages> ring;
+  // One set for each warpgroup is enough. A neighbour sends a tile's statistics only once its strips are free
+  // of the tile before, which needed this block's statistics of that tile, which came after reading those of
+  // the one before.
+  Statistics<S> statistics[8];
+};
+
+}  // namespace jax_ops
