@@ -75,9 +75,9 @@ class BlockProduct {
   Scratch panels_, strip_;
 };
 
-// Cuts a product into blocks of about equal size: at least `wanted` of them, if it is wide enough.
+// Cuts a product into blocks of about equal size: at least `wanted` of them, if it is large enough.
 class BlockGrid {
-  static constexpr int kMaxRows = 1024;  // packing a block costs as much as about ten rows
+  static constexpr int kMinRows = 128, kMaxRows = 1024;  // packing a block costs as much as about ten rows
 
  public:
   struct Block {
@@ -85,11 +85,12 @@ class BlockGrid {
   };
 
   BlockGrid(int64_t rows, int64_t columns, int64_t depth, int64_t wanted = 1)
-      : rows_(rows),
-        columns_(columns),
-        down_(CeilDiv(rows, kMaxRows)),
-        across_(std::min(CeilDiv(columns, kPanel), std::max(CeilDiv(columns, BlockProduct::Width(depth)),
-                                                            CeilDiv(wanted, std::max<int64_t>(down_, 1))))) {}
+      : rows_(rows), columns_(columns) {
+    if (rows == 0 || columns == 0) return;
+    const int64_t fewest_across = CeilDiv(columns, BlockProduct::Width(depth));
+    down_ = std::max(CeilDiv(rows, kMaxRows), std::min(CeilDiv(wanted, fewest_across), rows / kMinRows));
+    across_ = Clamp(CeilDiv(wanted, down_), fewest_across, CeilDiv(columns, kPanel));
+  }
 
   int64_t size() const { return down_ * across_; }
 
@@ -106,5 +107,5 @@ class BlockGrid {
     return {start, std::min(total, units * (part + 1) / parts * unit) - start};
   }
 
-  int64_t rows_, columns_, down_, across_;
+  int64_t rows_, columns_, down_ = 0, across_ = 0;
 };

@@ -84,7 +84,7 @@ void ApplyLinear(const Cpu& cpu, const Linear& op) {
   float* unrounded = !op.norm_weight ? nullptr : is_float ? op.out.as<float>() : wide;
 
   const int64_t worthwhile_blocks = 1 + (rows + 8) * width * depth / (1 << 20);
-  const BlockGrid grid(rows, width, depth, std::min<int64_t>(2 * cpu.threads(), worthwhile_blocks));
+  const BlockGrid grid(rows, width, depth, std::min<int64_t>(4 * cpu.threads(), worthwhile_blocks));
   cpu.ParallelFor(grid.size(), 1, [&](int64_t block, int64_t) {
     DispatchFloat(op.out, [&]<class T> { LinearBlock<T>(op, grid[block], unrounded); });
   });
