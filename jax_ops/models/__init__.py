@@ -2,5 +2,6 @@
 
 from jax_ops.models.batches import pack_for_devices
 from jax_ops.models.bert import Bert
+from jax_ops.models.decoder import Bloom, Gpt2, Llama
 
-__all__ = ["Bert", "pack_for_devices"]
+__all__ = ["Bert", "Bloom", "Gpt2", "Llama", "pack_for_devices"]

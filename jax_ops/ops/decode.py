@@ -85,8 +85,10 @@ def decode_attention(
     return _DECODE_ATTENTION(q, k_cache, v_cache, lengths, alibi_slopes, scale=scale, implementation=implementation)
 
 
-def rotate(qkv: jax.Array, rotation: jax.Array, kv_heads: int) -> jax.Array:
+def rotate(qkv: jax.Array, rotation: jax.Array | None, kv_heads: int) -> jax.Array:
     """RoPE on the queries and keys of `qkv[T, H + 2G, D]`, by the cosines and sines in `rotation[T, 2, D / 2]`."""
+    if rotation is None:
+        return qkv
     (low, high), (cos, sin) = jnp.split(qkv.astype(jnp.float32), 2, axis=-1), jnp.split(rotation, 2, axis=1)
     turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(qkv.dtype)
     return jnp.where(jnp.arange(qkv.shape[1])[:, None] < qkv.shape[1] - kv_heads, turned, qkv)
@@ -96,7 +98,7 @@ def _append_and_attend(
     qkv: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, slopes: Any, rotation: Any, *, H: int, scale: float
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     kv_heads = k.shape[2]
-    q, *new = jnp.split(qkv if rotation is None else rotate(qkv, rotation, kv_heads), [H, H + kv_heads], axis=1)
+    q, *new = jnp.split(rotate(qkv, rotation, kv_heads), [H, H + kv_heads], axis=1)
     k, v = (append_rows(cache, row[:, None], lengths - 1) for cache, row in zip((k, v), new, strict=True))
     return _attend(q, k, v, lengths, slopes, scale=scale), k, v
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core import Implementation, Op, Problem
+from jax_ops.ops.linear import bert_linear_residual, linear
 from jax_ops.ops.linear_reference import ACTIVATIONS, matmul_precision
 from jax_ops.ops.norm import layer_norm
 
@@ -38,6 +39,16 @@ def _project(
     return (sums if residual is None else sums + residual).astype(input.dtype)
 
 
+def _project_in_steps(
+    input: jax.Array, weight: jax.Array, bias: Any, gain: Any, shift: Any, residual: Any, **attrs: Any
+) -> jax.Array:
+    x, activation = input if gain is None else normalize(input, gain, shift, attrs["epsilon"]), attrs["activation"]
+    if residual is not None and activation == "none":
+        return bert_linear_residual(x, weight, bias, residual)
+    x = swiglu(linear(x, weight, bias)) if activation == "swiglu" else linear(x, weight, bias, activation=activation)
+    return x if residual is None else x + residual
+
+
 def _unsupported(problem: Problem, platform: str) -> str | None:
     fits = platform != "cuda" or (problem["Float"].itemsize == 2 and problem["k"] % 8 == 0 < problem["k"])
     return None if fits else "the CUDA kernel takes 16-bit floats, in rows of a multiple of 8"
@@ -56,6 +67,7 @@ _STEP_LINEAR = Op(
     " residual: Float[... n]? -> Float[... n]",
     _project,
     independent=["..."],
+    unfused=_project_in_steps,
     unsupported=_unsupported,
     prefer_reference=_dot_is_faster,
 )

@@ -9,9 +9,10 @@ from tokenizers import normalizers
 
 from jax_ops.models import Bert
 from jax_ops.models.checkpoint import Checkpoint
+from jax_ops.models.requests import as_count
 from jax_ops.text import answers, heads
 from jax_ops.text.defaults import POOLINGS, read_defaults
-from jax_ops.text.inputs import as_count, as_pairs, as_texts, check_pairs, check_text
+from jax_ops.text.inputs import as_pairs, as_texts, check_pairs, check_text
 from jax_ops.text.model import TextModel
 from jax_ops.text.results import Answer, Classification
 from jax_ops.text.rows import Pairs, RowMaker

@@ -1,28 +1,12 @@
 """Checks what callers pass as texts and as counts."""
 
 import itertools
-import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-
-class RecordError(ValueError):
-    """One input among many is at fault. `index` counts from 0."""
-
-    def __init__(self, name: str, index: int, reason: str) -> None:
-        super().__init__(name, index, reason)
-        self.name, self.index, self.reason = name, index, reason
-
-    def __str__(self) -> str:
-        return f"{self.name}[{self.index}] {self.reason}"
-
-
-def as_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise ValueError(f"{name} must be a whole number from 1 on, got {value!r}")
-    return operator.index(value)
+from jax_ops.models.requests import RecordError
 
 
 def check_text(name: str, index: int, text: Any) -> str:
@@ -36,19 +20,25 @@ def check_text(name: str, index: int, text: Any) -> str:
     return text
 
 
-def as_texts(name: str, value: Any) -> tuple[Iterable[str], bool]:
-    """The texts, and whether there was a lone one. A collection is checked at once, and an iterator as it is read."""
+def as_records(name: str, value: Any) -> tuple[Iterable[Any], bool]:
+    """The members, unchecked, and whether `value` was a lone string."""
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value.item()
     if isinstance(value, str):
-        return [check_text(name, 0, value)], True
+        return [value], True
     if getattr(value, "ndim", 1) != 1:
         raise TypeError(f"{name} must be one column of strings, got shape {value.shape}")
     # Iterating over these would give numbers, keys or an arbitrary order.
     if isinstance(value, bytes | bytearray | Mapping | set | frozenset) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a string or a sequence of strings, got {type(value).__name__}")
-    texts = (check_text(name, index, text) for index, text in enumerate(value))
-    return (list(texts) if isinstance(value, list | tuple) or hasattr(value, "ndim") else texts), False
+    return value, False
+
+
+def as_texts(name: str, value: Any) -> tuple[Iterable[str], bool]:
+    """The texts, and whether there was a lone one. A collection is checked at once, and an iterator as it is read."""
+    records, lone = as_records(name, value)
+    texts = (check_text(name, index, text) for index, text in enumerate(records))
+    return (list(texts) if isinstance(records, list | tuple) or hasattr(records, "ndim") else texts), lone
 
 
 def as_pairs(names: tuple[str, str], firsts: Any, seconds: Any) -> tuple[Iterable[tuple[str, str]], bool]:

@@ -1,0 +1,161 @@
+"""The host's side of generation: it checks the request, and fits prompts into batches of a few fixed shapes."""
+
+import dataclasses
+import itertools
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_ops._core import Implementation
+from jax_ops.models import decoding
+from jax_ops.models.decoder_layers import Network
+from jax_ops.models.requests import RecordError, as_count
+from jax_ops.models.search import NO_TOKEN, BeamSearch, Prompts, Sampling, Search
+
+_MOST_PROMPTS = 256  # that are read ahead and run together
+_LEAST_CAPACITY, _CAPACITIES = 256, 4  # of a row's cache; each capacity compiles two programs
+_CPU_CACHE_BYTES = 1 << 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    max_new_tokens: int = 64
+    num_beams: int = 1
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+    eos_ids: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_new_tokens", "num_beams", *["top_k"] * (self.top_k is not None)):
+            object.__setattr__(self, name, as_count(name, getattr(self, name)))
+        if not isinstance(self.temperature, numbers.Real) or not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be a number from 0 on, got {self.temperature!r}")
+        if self.top_p is not None and not (isinstance(self.top_p, numbers.Real) and 0 < self.top_p <= 1):
+            raise ValueError(f"top_p must be a number above 0 and up to 1, got {self.top_p!r}")
+        if not isinstance(self.seed, numbers.Integral) or self.seed < 0:
+            raise ValueError(f"seed must be a whole number from 0 on, got {self.seed!r}")
+        if self.num_beams > 1 and self.temperature:
+            raise ValueError(f"beam search does not sample: num_beams = {self.num_beams} needs temperature 0")
+
+    def search(self, default_eos_ids: tuple[int, ...]) -> Search:
+        eos_ids = default_eos_ids if self.eos_ids is None else tuple(np.ravel(self.eos_ids).tolist())
+        if self.num_beams > 1:
+            return BeamSearch(eos_ids, self.num_beams, _power_of_two(self.max_new_tokens))
+        if not self.temperature:
+            return Sampling(eos_ids)
+        least = float(np.finfo(np.float32).tiny)  # anything smaller would be 0 on the device
+        top_p = None if self.top_p in (None, 1) else max(float(self.top_p or 0), least)
+        return Sampling(eos_ids, max(float(self.temperature), least), top_p, self.top_k)
+
+
+class Generator:
+    """Continues lists of ids. It keeps no state between calls, so threads may share it.
+
+    Attributes:
+        budget: The most cache slots, rows times capacity, that a batch of several prompts may take.
+    """
+
+    def __init__(self, network: Network, budget: int | None = None, implementation: Implementation = None) -> None:
+        self._config, on_cpu = network.config, jax.default_backend() == "cpu"
+        self._weights, structure = jax.tree.flatten(network)
+        self._plan = decoding.Plan(structure, implementation, *((256, 1) if on_cpu else (4096, 8)))
+        self.budget = self._default_budget(network.dtype) if budget is None else as_count("max_batch_tokens", budget)
+
+    def check(self, index: int, ids: Any, prefix: Any = ()) -> np.ndarray:
+        """Prompt number `index` as `run` takes it, after the ids of its soft prompt."""
+        config, ids = self._config, np.asarray(ids)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise RecordError("prompts", index, f"must be a list of ids, got {ids.dtype}{list(ids.shape)}")
+        if not len(prefix) + len(ids):
+            if not config.start_ids:
+                raise RecordError("prompts", index, "is empty, and the model has no bos_token_id to start from")
+            ids = np.array(config.start_ids)
+        if (wrong := ids[(ids < 0) | (ids >= config.vocab_size)]).size:
+            raise RecordError("prompts", index, f"has the id {wrong[0]}, but vocab_size is {config.vocab_size}")
+        if (length := len(prefix) + len(ids)) > config.max_length:
+            raise RecordError("prompts", index, f"has {length} tokens, but the model's limit is {config.max_length}")
+        return np.concatenate([prefix, ids]).astype(np.int32)
+
+    def run(
+        self,
+        prompts: Iterable[np.ndarray],
+        settings: Settings,
+        *,
+        soft_rows: jax.Array | None = None,
+        watch: Callable[[list[int]], None] | None = None,
+    ) -> Iterator[tuple[np.ndarray, list[int]]]:
+        """Each prompt with its new ids, in order. `watch` sees those of a lone prompt as they grow."""
+        search, numbered, most_rows, cut_short = settings.search(self._config.eos_ids), enumerate(prompts), 0, 0
+        while window := dict(itertools.islice(numbered, _MOST_PROMPTS)):
+            most_rows = most_rows or _power_of_two(len(window))
+            results: dict[int, list[int]] = {}
+            # Longest first, with equal prompts side by side so that they share a batch.
+            waiting = sorted(window, key=lambda index: (-len(window[index]), window[index].tobytes()))
+            while waiting:
+                capacity = self._capacity(len(window[waiting[0]]) + settings.max_new_tokens - 1)
+                rows = max(1, min(most_rows, self.budget // (capacity * search.width)))
+                batch, waiting = {index: window[index] for index in waiting[:rows]}, waiting[rows:]
+                results |= self._run_batch(batch, (rows, capacity), settings, search, soft_rows, watch)
+            for index, prompt in window.items():
+                new_ids = results[index]
+                cut_short += len(new_ids) < settings.max_new_tokens and new_ids[-1] not in search.eos_ids
+                yield prompt, new_ids
+        if cut_short:
+            message = (
+                f"{cut_short} of the continuations stopped at the model's limit of {self._config.max_length} tokens"
+            )
+            warnings.warn(message, stacklevel=3)
+
+    def _run_batch(
+        self,
+        batch: dict[int, np.ndarray],
+        shape: tuple[int, int],
+        settings: Settings,
+        search: Search,
+        soft_rows: jax.Array | None,
+        watch: Callable[[list[int]], None] | None,
+    ) -> dict[int, list[int]]:
+        rows, capacity = shape
+        ids, lengths, seeds = np.zeros(shape, np.int32), np.zeros(rows, np.int32), np.zeros((rows, 2), np.uint32)
+        for row, (index, prompt) in enumerate(batch.items()):
+            ids[row, : len(prompt)], lengths[row] = prompt, len(prompt)
+            if settings.temperature:  # by its place in the call, so that a sample does not depend on the batching
+                seeds[row] = np.random.SeedSequence(settings.seed, spawn_key=[index]).generate_state(2)
+        allowed = np.minimum(capacity + 1 - lengths, min(settings.max_new_tokens, capacity))
+        arguments = (self._plan, self._weights, search, jax.device_put(Prompts(lengths, allowed, seeds)))  # type: ignore[arg-type]
+
+        state = decoding.start(*arguments, ids, soft_rows)
+        while watch and search.width == 1 and np.array(state.progress.lengths).any():
+            watch(_new_ids(state)[0])
+            state = decoding.advance(*arguments, state, np.int32(1))
+        state = decoding.advance(*arguments, state, np.int32(capacity))
+        return dict(zip(batch, _new_ids(state), strict=False))
+
+    def _capacity(self, tokens: int) -> int:
+        """Attention follows the real lengths, so the room to spare costs only memory."""
+        limit, capacity = self._config.max_length, _LEAST_CAPACITY
+        growth = max(4, math.ceil((limit / capacity) ** (1 / (_CAPACITIES - 1))))
+        while capacity < min(tokens, limit):
+            capacity *= growth
+        return min(capacity, limit)
+
+    def _default_budget(self, dtype: Any) -> int:
+        """A quarter of the memory that the weights leave: prefill holds the keys and values twice for a moment."""
+        config, memory = self._config, (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        room = (memory - sum(weight.nbytes for weight in self._weights)) // 4 if memory else _CPU_CACHE_BYTES
+        return max(1, room // (2 * config.num_layers * config.num_kv_heads * config.head_size * dtype.itemsize))
+
+
+def _new_ids(state: decoding.State) -> list[list[int]]:
+    return [row[row != NO_TOKEN].tolist() for row in np.array(state.progress.ids)]
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

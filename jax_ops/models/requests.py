@@ -1,0 +1,21 @@
+"""Checks and errors for what callers ask of a model, which the text tasks share."""
+
+import operator
+from typing import Any
+
+
+class RecordError(ValueError):
+    """One input among many is at fault. `index` counts from 0."""
+
+    def __init__(self, name: str, index: int, reason: str) -> None:
+        super().__init__(name, index, reason)
+        self.name, self.index, self.reason = name, index, reason
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.index}] {self.reason}"
+
+
+def as_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise ValueError(f"{name} must be a whole number from 1 on, got {value!r}")
+    return operator.index(value)

@@ -1,0 +1,104 @@
+"""The task of GPT-2, Llama and BLOOM."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_ops.models.checkpoint import Checkpoint
+from jax_ops.models.decoder import DECODERS
+from jax_ops.models.generation import Generator, Settings
+from jax_ops.models.requests import RecordError
+from jax_ops.text.chat import ChatTemplate
+from jax_ops.text.inputs import as_records, check_text
+from jax_ops.text.memory import out_of_memory_advice
+from jax_ops.text.model import TextModel
+from jax_ops.text.results import Generation
+from jax_ops.text.tokenizer import read_tokenizer
+
+_CONTEXT_TOKENS = 8  # of the prompt, decoded along with a continuation
+
+
+class DecoderModel(TextModel):
+    def __init__(self, checkpoint: Checkpoint, dtype: Any, max_batch_tokens: int | None) -> None:
+        self._tokenizer, self._chat = read_tokenizer(checkpoint), ChatTemplate(checkpoint)
+        model = DECODERS[checkpoint.model_type].from_pretrained(checkpoint, dtype=dtype)
+        self._generator = Generator(model, max_batch_tokens)
+        super().__init__(checkpoint, model, ["generate"])
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {
+            "dtype": self._module.dtype.name,
+            "max_length": self._module.config.max_length,
+            "max_batch_tokens": self._generator.budget,
+            "chat_template": bool(self._chat.source),
+        }
+
+    def generate(
+        self,
+        prompts: Any,
+        max_new_tokens: int = 64,
+        num_beams: int = 1,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        *,
+        on_text: Callable[[str], Any] | None = None,
+    ) -> Any:
+        settings = Settings(max_new_tokens, num_beams, temperature, top_k, top_p, seed)
+        if isinstance(prompts, list | tuple) and prompts and isinstance(prompts[0], Mapping):
+            records, lone = [prompts], True
+        else:
+            records, lone = as_records("prompts", prompts)
+        encoded = list(self._encode(records))  # every prompt is checked before the first one runs
+        if on_text is None:
+            results = [self._generation(*pair) for pair in self._run(encoded, settings)]
+            return results[0] if lone else results
+        if len(encoded) != 1:
+            raise ValueError(f"on_text follows one prompt, got {len(encoded)}")
+        result = self._generate_aloud(encoded[0], settings, on_text)
+        return result if lone else [result]
+
+    def _stream(self, task: str, records: Iterable[Any], **options: Any) -> Iterator[Generation]:
+        pairs = self._run(self._encode(records), Settings(**options))
+        return (self._generation(*pair) for pair in pairs)
+
+    def _run(self, *args: Any, **options: Any) -> Iterator[tuple[np.ndarray, list[int]]]:
+        with out_of_memory_advice(f"lower max_batch_tokens, which is {self._generator.budget}, or num_beams"):
+            yield from self._generator.run(*args, **options)
+
+    def _encode(self, prompts: Iterable[Any]) -> Iterator[np.ndarray]:
+        for index, prompt in enumerate(prompts):
+            if is_chat := isinstance(prompt, list | tuple):
+                try:
+                    prompt = self._chat.render(prompt)
+                except ValueError as error:
+                    raise RecordError("prompts", index, str(error)) from error
+            # A template writes the special tokens itself.
+            encoding = self._tokenizer.encode(check_text("prompts", index, prompt), add_special_tokens=not is_chat)
+            yield self._generator.check(index, encoding.ids)
+
+    def _generate_aloud(self, prompt: np.ndarray, settings: Settings, on_text: Callable[[str], Any]) -> Generation:
+        shown = 0
+
+        def show(text: str) -> None:
+            nonlocal shown
+            if len(text) > shown:
+                on_text(text[shown:])
+                shown = len(text)
+
+        # A character of several bytes may take several tokens, and is a replacement mark until the last.
+        watch = lambda new_ids: show(self._generation(prompt, new_ids).text.rstrip("\ufffd"))
+        [(_, new_ids)] = self._run([prompt], settings, watch=watch)
+        result = self._generation(prompt, new_ids)
+        show(result.text)
+        return result
+
+    def _generation(self, prompt: np.ndarray, new_ids: list[int]) -> Generation:
+        ended = new_ids[-1] in self._module.config.eos_ids
+        spoken, context = new_ids[: len(new_ids) - ended], prompt[-_CONTEXT_TOKENS:].tolist()
+        # Decoded alone, a continuation would lose its leading space with some tokenizers.
+        before, whole = (self._tokenizer.decode(ids, skip_special_tokens=False) for ids in (context, context + spoken))
+        text = whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode(spoken, False)
+        return Generation(text, new_ids, "eos" if ended else "length")
