@@ -28,11 +28,30 @@ def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
         return _partial_jvp(call.unfused, primals, moving, tangents)
     if vjp is None:
         return call.bind(*primals), _partial_jvp(call.reference, primals, moving, tangents)[1]
-    if vjp.forward is None:
-        results, saved = call.bind(*primals), ()
-    else:
-        results, saved = vjp.forward(*call.operands(primals), implementation=call.implementation, **call.attrs)
-    return jax.tree.leaves(results), _tangent_p.bind(*primals, *saved, *tangents, call=call, moving=moving)
+    results, saved = _forward(call, *primals)
+    return results, _tangent_p.bind(*primals, *saved, *tangents, call=call, moving=moving)
+
+
+def _forward(call: Call, *arrays: Any) -> tuple[list[Any], Sequence[Any]]:
+    assert call.op.vjp
+    if call.op.vjp.forward is None:
+        return call.bind(*arrays), ()
+    if call.loops:
+        return jax.vmap(functools.partial(_forward, call.body), call.loop_axes)(*arrays)
+    results, saved = call.op.vjp.forward(*call.operands(arrays), implementation=call.implementation, **call.attrs)
+    return jax.tree.leaves(results), saved
+
+
+def _backward(call: Call, moving: Sequence[int], arrays: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
+    """The gradients of the `moving` ones among `arrays`. `rest` is what was saved, and then the cotangents."""
+    assert call.op.vjp
+    if call.loops:
+        gradients = jax.vmap(functools.partial(_backward, call.body, moving), (call.loop_axes, 0))(arrays, rest)
+        return [x if call.loops[0][i] else x.sum(0) for i, x in zip(moving, gradients, strict=True)]
+    operands = call.operands(arrays)
+    nested = call.op.vjp.backward(*operands, *rest, implementation=call.implementation, **call.attrs)
+    flat = call.tree.flatten_up_to(tuple(None if x is None else g for g, x in zip(nested, operands, strict=True)))
+    return [flat[i] for i in moving]
 
 
 def _nonzero(tangents: Sequence[Any]) -> tuple[tuple[int, ...], list[Any]]:
@@ -54,20 +73,10 @@ def _tangent(*args: Any, call: Call, moving: tuple[int, ...]) -> list[Any]:
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, moving: tuple[int, ...]) -> list[Any]:
-    assert call.op.vjp
     known, count = args[: -len(moving)], call.tree.num_leaves
-    cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    gradients = call.op.vjp.backward(
-        *call.operands(known[:count]), *known[count:], *cotangents, implementation=call.implementation, **call.attrs
-    )
-    operands = call.operands(known[:count])
-    flat = call.tree.flatten_up_to(
-        tuple(g if x is not None else None for g, x in zip(gradients, operands, strict=True))
-    )
-    linear = zip(moving, args[len(known) :], strict=True)
-    return [None] * len(known) + [
-        flat[i].astype(known[i].dtype) if ad.is_undefined_primal(x) else None for i, x in linear
-    ]
+    gradients = _backward(call, moving, tuple(known[:count]), [*known[count:], *map(ad.instantiate_zeros, cotangents)])
+    linear = zip(moving, gradients, args[len(known) :], strict=True)
+    return [None] * len(known) + [g.astype(known[i].dtype) if ad.is_undefined_primal(x) else None for i, g, x in linear]
 
 
 def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:

@@ -11,7 +11,7 @@ from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_ops._core import extension, sharding
+from jax_ops._core import extension, mapping, sharding
 from jax_ops._core.call import Call
 from jax_ops._core.signature import Problem
 
@@ -26,8 +26,10 @@ def register(primitive: Primitive) -> None:
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     problem = call.problem(ctx.avals_in)
     function: Any = call.unfused if call.op.unfused else call.reference
-    if _takes_kernel(call, problem, platform):
-        kernel = functools.partial(_custom_call, call, platform)
+    if call.loops or _takes_kernel(call, problem, platform):
+        kernel = (
+            functools.partial(mapping.loop, call) if call.loops else functools.partial(_custom_call, call, platform)
+        )
         function = sharding.partitioned(kernel, call, problem, ctx.module_context.axis_context)
     return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 

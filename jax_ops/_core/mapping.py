@@ -1,4 +1,8 @@
-"""The vmap rule: fold the mapped axis into an independent one, so that one launch serves it."""
+"""The vmap rule: fold the mapped axis into an independent one, so that one launch serves it.
+
+Where there is none, as when each slice has offsets of its own, the call becomes a loop over the slices. That axis
+is then independent too, so it stays sharded, and each device loops over its own slices only.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,15 +21,21 @@ def batch(arrays: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
     size = arrays[mapped.index(True)].shape[0]
     problem = call.problem([jax.ShapeDtypeStruct(x.shape[m:], x.dtype) for x, m in zip(arrays, mapped, strict=True)])
     varying = [slot for slot, is_mapped in zip(problem.operands, mapped, strict=True) if is_mapped] + problem.results
-    for dims in call.op.independent if size else ():
+    for dims in call.independent if size else ():
         if all(slot.find(dims) is not None for slot in varying):
             return _folded(call, problem, dims, arrays, mapped, size)
 
-    def one(slices: list[jax.Array]) -> list[jax.Array]:
-        remaining = iter(slices)
-        return call.bind(*(next(remaining) if m else x for x, m in zip(arrays, mapped, strict=True)))
+    looped = dataclasses.replace(call, loops=(tuple(mapped), *call.loops))
+    return sharding.apply(looped.bind, looped, looped.problem(arrays), arrays), [0] * len(problem.results)
 
-    return jax.lax.map(one, [x for x, m in zip(arrays, mapped, strict=True) if m]), [0] * len(problem.results)
+
+def loop(call: Call, *arrays: jax.Array) -> list[jax.Array]:
+    """Runs the outermost loop of `call`."""
+
+    def turn(slices: dict[int, jax.Array]) -> list[jax.Array]:
+        return call.body.bind(*(slices.get(i, x) for i, x in enumerate(arrays)))
+
+    return jax.lax.map(turn, {i: x for i, x in enumerate(arrays) if call.loops[0][i]})
 
 
 def _folded(

@@ -46,7 +46,7 @@ def apply(function: Function, call: Call, problem: Problem, arrays: Sequence[jax
 def partitioned(kernel: Function, call: Call, problem: Problem, context: Any) -> Function:
     """`kernel`, with the rule by which the compiler divides it over the Auto axes."""
     # custom_partitioning cannot read the shardings inside a partly manual shard_map; the compiler gathers there.
-    if not call.op.independent or getattr(context, "abstract_mesh", None) is None or context.num_devices == 1:
+    if not call.independent or getattr(context, "abstract_mesh", None) is None or context.num_devices == 1:
         return kernel
 
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
@@ -73,7 +73,7 @@ def _varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
 def _cuts(call: Call, problem: Problem) -> Iterator[tuple[Cut, int]]:
     """Each way to divide the work, with the most pieces that it allows."""
     slots = problem.operands + problem.results
-    for dims in call.op.independent:
+    for dims in call.independent:
         found = {position: axes for position, slot in enumerate(slots) if (axes := slot.find(dims)) is not None}
         for depth in range(min(map(len, found.values()), default=0)):
             cut = {position: axes[depth] for position, axes in found.items()}
