@@ -1,0 +1,58 @@
+import csv
+import itertools
+
+import finetune
+import numpy as np
+import pytest
+
+import jax_ops
+from jax_ops.models import pack_for_devices
+from tests.training.test_step import FIXTURES
+
+MODEL = str(FIXTURES / "encoders" / "bert")
+
+
+def test_learns_and_saves_a_classifier(tmp_path, capsys):
+    actions = itertools.product(["counted", "sorted", "packed", "mended"], ["at noon", "before the rain, twice", ""])
+    rows = [(who, f"The {who} {did} it {when}") for did, when in actions for who in ("miller", "pilot", "nurse")]
+    with open(tmp_path / "jobs.csv", "w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([("label", "text"), *rows[:30]])
+    settings = ["--epochs", "25", "--learning-rate", "3e-3", "--batch-tokens", "200"]
+    finetune.main([MODEL, str(tmp_path / "jobs.csv"), str(tmp_path / "out"), *settings])
+
+    assert "100%" in capsys.readouterr().err
+    labels, texts = zip(*rows, strict=True)
+    assert tuple(result.label for result in jax_ops.load(tmp_path / "out").classify(texts)) == labels
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("", "no column 'text'"),
+        ("text,class\na,b\n", "no column 'label', only ['text', 'class']"),
+        ("text,label\na,x\nb,c,y\n", "line 3 does not have as many fields"),
+        ("text,label\na,x\nb\n", "line 3 does not have as many fields"),
+        ("text,label\na, \n", "line 2 has no label"),
+        ("text,label\na,x\nb,x\n", "two labels or more, got ['x']"),
+        ('text,label\n"a,x\nb,y\n', "unexpected end of data"),
+    ],
+)
+def test_a_bad_file_is_one_clear_line(content, message, tmp_path, capsys):
+    (tmp_path / "bad.csv").write_text(content)
+    with pytest.raises(SystemExit, match="2"):
+        finetune.main([MODEL, str(tmp_path / "bad.csv"), str(tmp_path / "out")])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "bad.csv" in line and message in line
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_epoch_has_each_example_once_and_every_batch_fits(seed):
+    rng = np.random.default_rng(seed)
+    lengths, devices = rng.integers(2, rng.integers(3, 99), 80).tolist(), int(rng.integers(1, 9))
+    budget = max(lengths) + int(rng.integers(300))
+    batches = list(finetune.shuffled_batches(lengths, budget, rng))
+    assert sorted(itertools.chain(*batches)) == list(range(80))
+    sizes = finetune.common_sizes(batches, lengths, budget, devices)
+    packed = [pack_for_devices([[1] * lengths[i] for i in batch], devices, **sizes)[0] for batch in batches]
+    assert len({(ids.values.shape, ids.offsets.shape, ids.max_len) for ids in packed}) == 1
