@@ -38,7 +38,7 @@ def test_hidden_states_and_logits_equal_transformers(family):
 def test_soft_prompts_equal_transformers_packed_and_padded_on_either_side(family):
     sequences, expected = column(family, "ids")[:3], arrays(family)
     padded = np.full((3, 24), -7)
-    for row, start in enumerate([0, 23, 2]):
+    for row, start in enumerate([0, 23, 1]):
         padded[row, start : start + len(sequences[row])] = sequences[row]
 
     @jax.jit
@@ -57,7 +57,7 @@ def test_gradient_of_a_soft_prompt_equals_finite_differences():
     loss = jax.jit(jax.value_and_grad(lambda soft: model.logits(model(ids, soft_prompt=soft)).values[:, 5].sum()))
     direction = np.random.default_rng(0).standard_normal(soft.shape, np.float32)
     slope = (loss(soft + 1e-3 * direction)[0] - loss(soft - 1e-3 * direction)[0]) / 2e-3
-    assert np.vdot(loss(soft)[1], direction) == pytest.approx(slope, rel=0.01)
+    assert np.vdot(loss(soft)[1], direction) == pytest.approx(float(slope), rel=0.01)
 
 
 def test_a_soft_prompt_of_real_embeddings_generates_like_their_tokens():
