@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_ops.models.checkpoint import Companions
+from jax_ops.models.options import ACTIVATIONS, check_fixed, read_choice, read_option
 
 MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta")
-
-_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
 
 # Options of transformers that change the computation, each with the one value that is implemented.
 _FIXED = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
@@ -24,7 +23,6 @@ _KEYS: dict[str, tuple[str, str, Any]] = {
     "num_positions": ("max_position_embeddings", "max_position_embeddings", 512),
     "num_token_types": ("type_vocab_size", "", 2),
     "epsilon": ("layer_norm_eps", "", 1e-12),
-    "activation": ("hidden_act", "activation", "gelu"),
     "hidden_dropout": ("hidden_dropout_prob", "dropout", 0.1),
     "attention_dropout": ("attention_probs_dropout_prob", "attention_dropout", 0.1),
     "initializer_range": ("initializer_range", "initializer_range", 0.02),
@@ -65,42 +63,22 @@ class BertConfig:
         model_type = config.get("model_type", "bert")
         if model_type not in MODEL_TYPES:
             raise ValueError(f"Bert does not support the model type {model_type!r}, only {', '.join(MODEL_TYPES)}")
-        for key, implemented in _FIXED.items():
-            if config.get(key) not in (None, implemented):
-                raise ValueError(f"the option {key} = {config[key]!r} is not supported, only {implemented!r}")
+        check_fixed(config, _FIXED)
         distilled = model_type == "distilbert"
         defaults = {"num_layers": 6, "num_token_types": 0} if distilled else {}
         fields = {
-            field: _read(config, distilled_key if distilled else key, defaults.get(field, default))
+            field: read_option(config, distilled_key if distilled else key, defaults.get(field, default))
             for field, (key, distilled_key, default) in _KEYS.items()
         }
-        if fields["activation"] not in _ACTIVATIONS:
-            raise ValueError(
-                f"the activation {fields['activation']!r} is not supported, only {', '.join(_ACTIVATIONS)}"
-            )
         if not fields["num_heads"] or fields["hidden_size"] % fields["num_heads"]:
             raise ValueError(f"{fields['num_heads']} attention heads do not divide hidden size {fields['hidden_size']}")
         head_dropout = ("seq_classif_dropout", 0.2) if distilled else ("classifier_dropout", fields["hidden_dropout"])
-        fields["activation"] = _ACTIVATIONS[fields["activation"]]
+        activation = read_choice(config, "activation" if distilled else "hidden_act", "gelu", ACTIVATIONS)
         return cls(
             **fields,
             model_type=model_type,
-            classifier_dropout=_read(config, *head_dropout),
-            first_position=_read(config, "pad_token_id", 1) + 1 if model_type.endswith("roberta") else 0,
+            activation=ACTIVATIONS[activation],
+            classifier_dropout=read_option(config, *head_dropout),
+            first_position=read_option(config, "pad_token_id", 1) + 1 if model_type.endswith("roberta") else 0,
             original=json.dumps({**config, "model_type": model_type}, sort_keys=True),
         )
-
-
-def _read(config: Mapping[str, Any], key: str, default: Any) -> Any:
-    """The option, which must be of the default's kind."""
-    if (value := config.get(key)) is None:
-        return default
-    if isinstance(default, str):
-        wanted, fits = "a name", isinstance(value, str)
-    elif isinstance(default, int):
-        wanted, fits = "a whole number", type(value) is int and value >= 0
-    else:
-        wanted, fits = "a number from 0 up to 1", type(value) in (int, float) and 0 <= value < 1
-    if not fits:
-        raise ValueError(f"the option {key} must be {wanted}, got {value!r}")
-    return type(default)(value)

@@ -21,9 +21,10 @@ Source = str | os.PathLike[str]
 Companions = tuple[tuple[str, bytes], ...]  # (path, content): hashable, so a module can hold them as a static value
 
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+# tokenizer.json stands in for these, so a cache that another library has filled may lack them.
+_OLDER_TOKENIZER = ("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
 _COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json"),
+    *(*_OLDER_TOKENIZER, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]_*/config.json"),
 )
 
@@ -50,7 +51,8 @@ class Checkpoint:
         self.name = os.fspath(source)
         self._on_hub = hub.is_hub_id(source)
         if self._on_hub:
-            self.folder = hub.download(self.name, revision, [_CONFIG, _INDEX, *_COMPANIONS], quiet=True)
+            small_files = [_CONFIG, _INDEX, *_COMPANIONS]
+            self.folder = hub.download(self.name, revision, small_files, spare=_OLDER_TOKENIZER, quiet=True)
         else:
             self.folder = Path(source).expanduser()
             if not self.name or not self.folder.is_dir():
@@ -103,7 +105,7 @@ class Checkpoint:
                 raise self.error(f"{_INDEX} has no weight_map")
             names = sorted({str(shard) for shard in shards.values()})
         if self._on_hub and not all(map(self.file, names)):
-            hub.download(self.name, self.folder.name, names)  # the folder is named after its commit
+            hub.download(self.name, self.folder.name, [_CONFIG, *names])  # the folder is named after its commit
         return Weights(self, map(self._open, names), prefixes)
 
     def _open(self, name: str) -> Any:

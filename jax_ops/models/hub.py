@@ -1,5 +1,6 @@
 """Finds the folder that holds a model: the one named, or a snapshot in the Hugging Face cache."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,8 +34,10 @@ class _NoBar(tqdm):
         super().__init__(*args, **{**kwargs, "disable": True})
 
 
-def download(repo: str, revision: str | None, patterns: Sequence[str], *, quiet: bool = False) -> Path:
-    """The snapshot's folder, holding the files that match. Without a network, it is what the cache has."""
+def download(
+    repo: str, revision: str | None, patterns: Sequence[str], *, spare: Sequence[str] = (), quiet: bool = False
+) -> Path:
+    """The snapshot's folder, with the files that match. Without a network the cache will do, even without `spare`."""
     try:
         folder = huggingface_hub.snapshot_download(
             repo, revision=revision, allow_patterns=list(patterns), tqdm_class=_NoBar if quiet else None
@@ -46,6 +49,11 @@ def download(repo: str, revision: str | None, patterns: Sequence[str], *, quiet:
     except errors.RepositoryNotFoundError as error:
         raise CheckpointError(f"{repo}: no such folder, and no such model on the hub (or it is private)") from error
     except Exception as error:  # the hub's HTTP client, and so the type of its errors, differs between versions
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
+            needed = [pattern for pattern in patterns if pattern not in spare]
+            return Path(
+                huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=needed, local_files_only=True)
+            )
         cause = first_line(error.__cause__ or error)
         raise CheckpointError(f"{repo}: no such folder, not in the cache, and the download failed: {cause}") from error
     return Path(folder)

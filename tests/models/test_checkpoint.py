@@ -84,7 +84,7 @@ FAULTS = {
     "position_embedding_type = 'relative_key'": {"position_embedding_type": "relative_key"},
     "is_decoder = True": {"is_decoder": True},
     "quantization_config": {"quantization_config": {"bits": 4}},
-    "activation 'silu'": {"hidden_act": "silu"},
+    "hidden_act = 'silu'": {"hidden_act": "silu"},
     "hidden_size must be a whole number, got '64'": {"hidden_size": "64"},
     "5 attention heads do not divide": {"num_attention_heads": 5},
     "pytorch_model.bin are never loaded": {"files": {"model.safetensors": None, "pytorch_model.bin": "x"}},
@@ -136,9 +136,16 @@ def test_a_classifier_without_its_pooler_or_its_labels_is_an_error(tmp_path):
         Bert.from_pretrained(altered("bert-classifier", tmp_path, id2label={"0": "one"}))
 
 
-def test_offline_a_cached_model_loads_and_another_is_one_line(tmp_path, monkeypatch):
+@pytest.mark.parametrize("offline_mode", [True, False])
+def test_without_a_network_a_cached_model_loads_and_another_is_one_line(offline_mode, tmp_path, monkeypatch):
+    def unreachable(*args, **kwargs):
+        raise OSError("the proxy refused\nto connect")
+
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    if offline_mode:
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    else:
+        monkeypatch.setattr(huggingface_hub.HfApi, "repo_info", unreachable)
     repo = tmp_path / "models--tests--tiny"
     (repo / "refs").mkdir(parents=True)
     for revision, commit, name in [("main", "a" * 40, "bert"), ("v2", "b" * 40, "bert-reranker")]:
