@@ -84,8 +84,11 @@ class Bert(nnx.Module):
         `rngs` (seed 0 by default), as are the pooler's where BERT's classifier needs one and none is stored.
         """
         checkpoint = Checkpoint.of(source, revision)
+        stored = dict(checkpoint.config)
+        if labels is not None:
+            stored.pop("problem_type", None)  # it tells how to read the logits of the head that goes
         try:
-            config = BertConfig.parse(checkpoint.config)
+            config = BertConfig.parse(stored)
         except ValueError as error:
             raise checkpoint.error(f"config.json: {error}") from None
         config = dataclasses.replace(config, companions=checkpoint.companions())

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_ops._core.extension import PLATFORMS
 from jax_ops.models import Bert
 from jax_ops.ops.packed import Ragged, locate_rows
 from jax_ops.text.heads import Head
@@ -42,7 +43,8 @@ class Runner:
                     raise ValueError(f"the tokenizer gives the id {top}, but vocab_size is {self._config.vocab_size}")
                 key = (head, shape, min(max_len, shape.tokens))
                 program = self._programs.get(key) or self._programs.setdefault(key, self._program(*key))
-                results = program(self._weights, self._place(buffers))
+                with jax.set_mesh(self._mesh):  # in place of any that the caller has set
+                    results = program(self._weights, self._place(buffers))
                 results.copy_to_host_async()
                 in_flight.append((results, counts))
                 if len(in_flight) > _BATCHES_IN_FLIGHT:
@@ -71,7 +73,7 @@ class Runner:
 
 def _default_budget(platform: str, hidden_size: int) -> int:
     """A CPU wants activations that stay in its caches, and a GPU enough work to hide the host's."""
-    if platform == "cpu":
+    if platform != "gpu" or "cuda" not in PLATFORMS:  # without our kernels, attention pads and needs far more memory
         return 2048
     return 32768 if hidden_size <= 512 else 16384
 

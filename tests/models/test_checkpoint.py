@@ -167,11 +167,12 @@ def test_saving_gives_back_the_files_of_transformers(name, tmp_path):
     assert jax_ops.load(saved).describe() == jax_ops.load(ENCODERS / name).describe()
 
 
-@pytest.mark.parametrize("name", ["bert-answerer", "roberta-masked", "distilbert-classifier"])
+@pytest.mark.parametrize("name", ["bert-answerer", "roberta-masked", "roberta-classifier", "distilbert-classifier"])
 def test_labels_put_a_new_classifier_on_the_stored_layers(name, tmp_path):
     Bert.from_pretrained(ENCODERS / name, labels=["no", "yes"]).save_pretrained(tmp_path)
     assert jax_ops.load(tmp_path).describe()["labels"] == ["no", "yes"]
     assert jax_ops.load(tmp_path).tasks == ("embed", "classify")
+    assert "problem_type" not in read(tmp_path / "config.json")
     saved = stored_weights(tmp_path)
     for key, tensor in stored_weights(name).items():
         if ".layer." in key:

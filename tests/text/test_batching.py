@@ -92,6 +92,12 @@ def test_every_local_device_gets_its_share():
     assert [(shard.device, len(shard.data)) for shard in shards] == [(device, 1) for device in jax.local_devices()]
 
 
+def test_the_callers_mesh_does_not_matter():
+    with jax.set_mesh(jax.make_mesh((1,), ("mine",))):
+        embedding = jax_ops.load(ENCODERS / "bert", dtype="float32").embed(TEXTS[0])
+    assert_allclose(embedding, expected("bert")["embed"][0], atol=1e-5)
+
+
 def test_running_out_of_memory_names_the_setting(monkeypatch):
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9GiB.\nMore")
