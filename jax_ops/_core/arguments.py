@@ -51,6 +51,16 @@ def as_static(op_name: str, name: str, value: Any) -> Any:
     return value
 
 
+def as_size(op_name: str, name: str, value: Any) -> int:
+    """A static count, for where no signature has it as an axis of its own."""
+    value = as_static(op_name, name, value)
+    if not isinstance(value, int):
+        raise TypeError(f"{op_name}: {name} must be an integer, got {value!r}")
+    if value < 0:
+        raise ValueError(f"{op_name}: {name} must not be negative, got {value}")
+    return value
+
+
 def as_real(op_name: str, name: str, value: Any) -> float:
     """A static number that the handler reads as a float, even where the caller wrote an integer."""
     value = as_static(op_name, name, value)

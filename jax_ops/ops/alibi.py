@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, twin
-from jax_ops._core.arguments import as_static
+from jax_ops._core.arguments import as_size
 
 
 def alibi_slopes(num_heads: int) -> jax.Array:
@@ -19,11 +19,7 @@ def alibi_slopes(num_heads: int) -> jax.Array:
 
     In transformers: the slopes inside BLOOM's `build_alibi_tensor`.
     """
-    num_heads = as_static("alibi_slopes", "num_heads", num_heads)
-    if not isinstance(num_heads, int):
-        raise TypeError(f"alibi_slopes: num_heads must be an integer, got {num_heads!r}")
-    if num_heads < 0:
-        raise ValueError(f"alibi_slopes: num_heads must not be negative, got {num_heads}")
+    num_heads = as_size("alibi_slopes", "num_heads", num_heads)
     power, heads = 2 ** max(0, num_heads.bit_length() - 1), np.arange(num_heads)
     return jnp.asarray(2 ** (-8 / power * np.where(heads < power, heads + 1, heads - power + 0.5)), jnp.float32)
 

@@ -37,7 +37,9 @@ def _lookup_faults(
         yield Fault.where(start_step < 1, start_step, "start_step counts from 1, got {}")
         message = f"start_step and the lengths reach position {{}}, outside the {len(pos_table)} rows of pos_table"
         yield Fault.where(
-            (longest > 0) & (start_step - 1 > len(pos_table) - longest), start_step - 2 + longest, message
+            (longest > 0) & (start_step - 1 > len(pos_table) - longest),
+            jnp.maximum(start_step - 1, len(pos_table)),
+            message,
         )
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_ops._core import Fault, Implementation, Op, Problem, twin
+from jax_ops._core import Fault, Implementation, Op, twin
+from jax_ops._core.arguments import as_size
 from jax_ops._core.values import lengths_outside
 
 
@@ -26,17 +27,11 @@ def _mask_faults(
         yield lengths_outside("prompt_lengths", prompt_lengths, "max_prompt_length", max_prompt_length)
 
 
-def _check_prompt_slots(problem: Problem) -> None:
-    if (slots := problem["max_prompt_length"]) < 0:
-        raise ValueError(f"build_decoder_attention_mask: max_prompt_length must not be negative, got {slots}")
-
-
 _ATTENTION_MASK = Op(
     "build_decoder_attention_mask",
     "lengths: Index[B], prompt_lengths: Index[B]?, one: Data[] -> Data[B max_seq_len max_prompt_length+max_seq_len]",
     _attention_mask,
     independent=["B"],
-    check=_check_prompt_slots,
     faults=_mask_faults,
 )
 
@@ -56,6 +51,7 @@ def build_decoder_attention_mask(
 
     In FasterTransformer: `invokeBuildDecoderAttentionMask`.
     """
+    max_prompt_length = as_size("build_decoder_attention_mask", "max_prompt_length", max_prompt_length)
     sizes = {"max_seq_len": max_seq_len, "max_prompt_length": max_prompt_length}
     return _ATTENTION_MASK(
         lengths, prompt_lengths, np.ones((), jnp.dtype(dtype)), **sizes, implementation=implementation

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_ops._core import Fault, values
-from jax_ops._core.arguments import as_index, as_static
+from jax_ops._core.arguments import as_index, as_size
 
 
 def optional_arg(value: Any, default: Any, size: int, dtype: DTypeLike) -> jax.Array:
@@ -18,11 +18,7 @@ def optional_arg(value: Any, default: Any, size: int, dtype: DTypeLike) -> jax.A
 
     In FasterTransformer: `handleOptArg`.
     """
-    size = as_static("optional_arg", "size", size)
-    if not isinstance(size, int):
-        raise TypeError(f"optional_arg: size must be an integer, got {size!r}")
-    if size < 0:
-        raise ValueError(f"optional_arg: size must not be negative, got {size}")
+    size = as_size("optional_arg", "size", size)
     if value is None:
         return jnp.full(size, default, dtype)
     value = jnp.asarray(value, dtype)

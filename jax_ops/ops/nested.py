@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, Problem, twin, values
-from jax_ops._core.arguments import as_index
+from jax_ops._core.arguments import as_index, as_size
 from jax_ops.ops.packed import Ragged
 
 _LARGEST = int(np.iinfo(np.int32).max)
@@ -121,8 +121,6 @@ def _size_faults(sizes: jax.Array, *, extra_elements: int) -> Iterator[Fault]:
 def _check_sizes(problem: Problem) -> None:
     if len(problem["..."]) > 1:
         raise ValueError(f"batch_offsets: sizes must have shape [B] or [B, r], got {problem.operands[0].shape}")
-    if problem["extra_elements"] < 0:
-        raise ValueError(f"batch_offsets: extra_elements must not be negative, got {problem['extra_elements']}")
 
 
 _OFFSETS = Op(
@@ -141,6 +139,7 @@ def batch_offsets(sizes: jax.Array, extra_elements: int = 0, *, implementation: 
 
     In PyTorch: `NestedTensor_batch_offsets_from_size_tensor`.
     """
+    extra_elements = as_size("batch_offsets", "extra_elements", extra_elements)
     offsets = _OFFSETS(sizes, extra_elements=extra_elements, implementation=implementation)
     given = sizes if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sizes)) else np.asarray(sizes)
     # The op sees a wider size as the largest int32, which on its own would be a valid total.
@@ -153,8 +152,8 @@ def batch_offsets(sizes: jax.Array, extra_elements: int = 0, *, implementation: 
 _TO_MASK = Op(
     "nested_to_mask",
     "offsets: Index[B+1] -> Bool[B length]",
-    lambda offsets, *, length, rows: jnp.arange(length) >= jnp.diff(offsets)[:, None],
-    faults=lambda offsets, *, length, rows: values.wrong_offsets("x.offsets", offsets, rows, length=length),
+    lambda offsets, *, length, **limits: jnp.arange(length) >= jnp.diff(offsets)[:, None],
+    faults=functools.partial(values.wrong_offsets, "x.offsets"),
 )
 
 
@@ -165,7 +164,7 @@ def nested_to_mask(x: Ragged, length: int | None = None, *, implementation: Impl
     """
     require_ragged("nested_to_mask", "x", x)
     length = x.max_len if length is None else length
-    return _TO_MASK(x.offsets, length=length, rows=len(x.values), implementation=implementation)
+    return _TO_MASK(x.offsets, length=length, max_len=x.max_len, rows=len(x.values), implementation=implementation)
 
 
 ref_nested_add = twin(nested_add)

@@ -186,7 +186,10 @@ SPECS = [
             "many sequences": lambda d: Args(ragged(d, MANY)),
             "no sequences": lambda d: Args(ragged(d, []), 4),
         },
-        wrong_values={"length 5, longer than length = 4": lambda d: Args(ragged(d, [5]), 4)},
+        wrong_values={
+            "length 5, longer than length = 4": lambda d: Args(ragged(d, [5]), 4),
+            "length 5, longer than max_len = 3": lambda d: Args(ragged(d, [5], max_len=3), 8),
+        },
         wrong_types={"x must be a Ragged": lambda d: Args(d.floats(3))},
     ),
 ]
