@@ -178,7 +178,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=MAX_LENGTHS, default=list(MAX_LENGTHS))
     parser.add_argument("--workloads", nargs="+", choices=TEXTS, default=["passages"])
     parser.add_argument("--texts", type=int, default=100_000)
-    parser.add_argument("--repeats", type=int, default=1, help="runs of each side, of which the fastest counts")
+    parser.add_argument("--repeats", type=int, default=2, help="runs of each side, of which the fastest counts")
     parser.add_argument("--batch-sizes", nargs="+", type=int, help="for the peer")
     parser.add_argument("--sample", type=int, default=8192, help="texts on which the peer's batch size is chosen")
     parser.add_argument("--max-batch-tokens", type=int, help="for our side")

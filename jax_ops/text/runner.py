@@ -18,6 +18,8 @@ from jax_ops.text.memory import out_of_memory_advice
 from jax_ops.text.packing import Row, Shape, pack, split
 
 _BATCHES_IN_FLIGHT = 3
+# Products that our kernels leave to XLA go straight to cuBLAS: tuning Triton for them takes most of the compile time.
+_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class Runner:
@@ -66,9 +68,9 @@ class Runner:
             hidden = model(Ragged(ids, offsets, max_len), token_type_ids=types if second_type else None)
             return head(model, hidden, seconds)[None]
 
-        if self._mesh is None:
-            return jax.jit(encode)
-        return jax.jit(jax.shard_map(encode, mesh=self._mesh, in_specs=(P(), P("devices")), out_specs=P("devices")))
+        if self._mesh:
+            encode = jax.shard_map(encode, mesh=self._mesh, in_specs=(P(), P("devices")), out_specs=P("devices"))
+        return jax.jit(encode, compiler_options=_COMPILER_OPTIONS)
 
 
 def _default_budget(platform: str, hidden_size: int) -> int:
