@@ -79,18 +79,25 @@ def _timer(name: str, implementation: str | None) -> Timer:
     case, in_place = CASES[name], name == "cat_direct_batch"
     op = functools.partial(getattr(jax_ops, name.partition(":")[0]), **(case.options or {}))
     function, twin = (functools.partial(op, implementation=how) for how in (implementation, "reference"))
-    calls = sized(200 if case.unequal else 40, 2)
+    # XLA records a loop's body as a CUDA graph only if it has five kernels or more, as any model's step has.
+    steps, calls_in_step = sized((100, 4) if case.unequal else (40, 1), (2, 2))
 
     def step(_: int, state: Any) -> Any:
-        args = jax.lax.optimization_barrier(state[0])  # or XLA would hoist the op out of the loop
-        results = function(*args)
-        return ([results[0], *args[1:]], None) if in_place else (args, results)
+        args, kept = state[0], []
+        for _ in range(calls_in_step):
+            args = jax.lax.optimization_barrier(args)  # or XLA would merge the calls and hoist them out of the loop
+            results = function(*args)
+            if in_place:
+                args = [results[0], *args[1:]]
+            else:
+                kept.append(results)
+        return args, kept
 
-    program = jax.jit(lambda state: jax.lax.fori_loop(0, calls, step, state), donate_argnums=0)
+    program = jax.jit(lambda state: jax.lax.fori_loop(0, steps, step, state), donate_argnums=0)
 
     def load() -> Run:
         args = case.make_args()
-        state = (args, None if in_place else jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args)))
+        state = (args, jax.tree.map(jnp.zeros_like, [] if in_place else [results] * calls_in_step))
 
         def run() -> Any:
             nonlocal state
@@ -100,9 +107,10 @@ def _timer(name: str, implementation: str | None) -> Timer:
         return repeat(run)
 
     args = case.make_args()
-    moved = jax.tree.leaves([args[1]] * 2 if in_place else [args, jax.eval_shape(function, *args)])
+    results = jax.eval_shape(function, *args)
+    moved = jax.tree.leaves([args[1]] * 2 if in_place else [args, results])
     facts: dict[str, Any] = {"bytes": sum(x.size * x.dtype.itemsize for x in moved), "memory_bound": case.memory_bound}
     facts |= {"members": len(LENGTHS)} if case.unequal else {}
     facts |= call_timer(function, *args, twin=twin, tolerance=2**-6).facts if implementation == "kernel" else {}
     load()(1)
-    return Timer(load, calls, facts=facts)
+    return Timer(load, steps * calls_in_step, facts=facts)

@@ -6,7 +6,12 @@
 namespace jax_ops {
 namespace {
 
-constexpr int kThreadBits = 8, kThreads = 1 << kThreadBits, kHeld = 32;
+constexpr int kThreadBits = 8, kThreads = 1 << kThreadBits;
+// The values in a thread's registers. With lanes a power of two, the second choice keeps two thirds of them
+// real.
+constexpr int kMostHeld = 32, kFewerHeld = 24;
+template <class T>
+constexpr int kVectorOf = 16 / sizeof(T);
 
 struct PlannedMember : SoftmaxMember {
   int lane_bits;  // 2^lane_bits threads share a line
@@ -14,9 +19,9 @@ struct PlannedMember : SoftmaxMember {
 
 // A thread's part of a contiguous line. Vectors are aligned in memory, so the first and last may overhang the
 // line.
-template <class T>
+template <class T, int kValues>
 struct RowPart {
-  static constexpr int kVector = 16 / sizeof(T);
+  static constexpr int kHeld = kValues, kVector = kVectorOf<T>;
   const T* x;  // at the line's first vector
   T* out;
   int64_t begin, end, readable;  // counted from x
@@ -83,6 +88,7 @@ struct RowPart {
 // A thread's part of a line with any stride and alignment. Neighbouring threads hold neighbouring lines.
 template <class T>
 struct ColumnPart {
+  static constexpr int kHeld = kMostHeld;
   const T* x;  // at the thread's first element
   T* out;
   int64_t length, stride;
@@ -131,6 +137,7 @@ struct Total {
   }
 };
 
+template <int kHeld>
 __device__ Total Exponentiate(float (&values)[kHeld]) {
   Total total{-INFINITY, 0};
 #pragma unroll
@@ -153,8 +160,8 @@ __device__ Total Exchange(Total total, int bit) {
 // The threads of a line differ in `lane_bits` bits of their index, from `first_bit` on.
 template <class Part>
 __device__ void Softmax(const Part& part, int64_t span, int first_bit, int lane_bits) {
-  const int chunk_size = kHeld << lane_bits;
-  float values[kHeld];
+  const int chunk_size = Part::kHeld << lane_bits;
+  float values[Part::kHeld];
   Total line{-INFINITY, 0}, held;
   int64_t chunk = 0;
   for (;; chunk += chunk_size) {
@@ -179,7 +186,7 @@ HOST_DEVICE bool HasVectors(const SoftmaxMember& member) {
 // The most elements that the vectors of a line cover.
 template <class T>
 HOST_DEVICE int64_t Span(const SoftmaxMember& member) {
-  constexpr int kVector = RowPart<T>::kVector;
+  constexpr int kVector = kVectorOf<T>;
   return member.length + (HasVectors(member) && member.length % kVector ? kVector - 1 : 0);
 }
 
@@ -191,8 +198,10 @@ __global__ void __launch_bounds__(kThreads, 3)
             lanes = 1 << lane_bits;
   const int64_t first_line = int64_t{block} << line_bits;
   if (HasVectors(member)) {
-    const RowPart<T> part(member, first_line + (thread >> lane_bits), thread & (lanes - 1), lanes);
-    Softmax(part, Span<T>(member), 0, lane_bits);
+    const int64_t line = first_line + (thread >> lane_bits), span = Span<T>(member);
+    const int lane = thread & (lanes - 1);
+    span <= kFewerHeld* lanes ? Softmax(RowPart<T, kFewerHeld>(member, line, lane, lanes), span, 0, lane_bits)
+                              : Softmax(RowPart<T, kMostHeld>(member, line, lane, lanes), span, 0, lane_bits);
   } else {
     const ColumnPart<T> part(member, first_line + (thread & ((1 << line_bits) - 1)), thread >> line_bits,
                              lanes);
@@ -205,7 +214,7 @@ PlannedMember Plan(const SoftmaxMember& member) {
   const auto bits_for = [](int64_t count) { return static_cast<int>(std::bit_width<uint64_t>(count - 1)); };
   const int neighbour_bits =
       std::min(4, bits_for(member.inner));  // enough lines side by side to fill a sector
-  return {member, std::min(bits_for(CeilDiv(Span<T>(member), kHeld)), kThreadBits - neighbour_bits)};
+  return {member, std::min(bits_for(CeilDiv(Span<T>(member), kMostHeld)), kThreadBits - neighbour_bits)};
 }
 
 }  // namespace

@@ -1,41 +1,60 @@
-"""When XLA's products, member by member, beat one launch for the whole list.
+"""When XLA's kernels, member by member, beat one launch for the whole list.
 
-A list kernel saves a launch for each member, but cuBLAS is faster on a large one, and cuts a long sum across blocks.
+A list kernel saves a launch for each member, but XLA is faster on a large product, and cuts a long sum across blocks.
 These are rough times in microseconds, from an H100.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from jax_ops._core import Problem
+
+Member = Mapping[str, Any]
+_OUR_LAUNCH = 2.5
 
 
 class _Speeds(NamedTuple):
     launch: float  # what XLA spends on a member however small it is
-    theirs: float  # multiply-adds a microsecond
+    theirs: float  # units of work in a microsecond
     ours: float
     step: float  # one block's time for a unit of the axis that it walks alone
 
 
-_MATMUL = {2: _Speeds(3, 3e8, 1e8, 0.008), 4: _Speeds(5, 2.2e7, 1.3e7, 0.05)}
-_ATTENTION = {2: _Speeds(10, 4e7, 8e7, 0.025), 4: _Speeds(14, 1.5e7, 4e6, 0.12)}
-_OUR_LAUNCH = 4
+def _reference_wins(
+    half: _Speeds, single: _Speeds, work: Callable[[Member], int], walk: Callable[[Member], int]
+) -> Callable[[Problem, str], bool]:
+    def wins(problem: Problem, platform: str) -> bool:
+        if platform != "cuda" or not problem.members:
+            return False
+        speeds, total = half if problem["Float"].itemsize == 2 else single, sum(map(work, problem.members))
+        ours = _OUR_LAUNCH + max(total / speeds.ours, max(map(walk, problem.members)) * speeds.step)
+        return len(problem.members) * speeds.launch + total / speeds.theirs < ours
+
+    return wins
 
 
-def _reference_wins(speeds: _Speeds, work: list[int], longest_walk: int) -> bool:
-    ours = _OUR_LAUNCH + max(sum(work) / speeds.ours, longest_walk * speeds.step)
-    return len(work) * speeds.launch + sum(work) / speeds.theirs < ours
+def separate_scaling_wins(problem: Problem, platform: str) -> bool:
+    return platform == "cuda" and problem["N"] <= 2
 
 
-def separate_matmuls_win(problem: Problem, platform: str) -> bool:
-    if platform != "cuda" or not problem.members:
-        return False
-    work = [math.prod(member["..."]) * member["n"] * member["m"] * member["k"] for member in problem.members]
-    return _reference_wins(_MATMUL[problem["Float"].itemsize], work, max(member["m"] for member in problem.members))
+separate_softmax_wins = _reference_wins(
+    half=_Speeds(2.8, 2.3e5, 5.5e5, 3e-4),
+    single=_Speeds(2.8, 1.5e5, 3e5, 3e-4),
+    work=lambda member: math.prod((*member["*outer"], member["L"], *member["*inner"])),
+    walk=lambda member: member["L"] * min(16, math.prod(member["*inner"])),
+)
 
+separate_matmuls_win = _reference_wins(
+    half=_Speeds(1.3, 3e8, 1e8, 0.011),
+    single=_Speeds(3, 2.2e7, 1.3e7, 0.05),
+    work=lambda member: math.prod(member["..."]) * member["n"] * member["m"] * member["k"],
+    walk=lambda member: member["m"],
+)
 
-def separate_attention_wins(problem: Problem, platform: str) -> bool:
-    if platform != "cuda" or not problem.members:
-        return False
-    work = [member["H"] * member["Lq"] * member["Lk"] * (member["D"] + member["Dv"]) for member in problem.members]
-    return _reference_wins(_ATTENTION[problem["Float"].itemsize], work, max(member["Lk"] for member in problem.members))
+separate_attention_wins = _reference_wins(
+    half=_Speeds(6.5, 2e7, 1e8, 0.023),
+    single=_Speeds(10, 1e7, 4e6, 0.12),
+    work=lambda member: member["H"] * member["Lq"] * member["Lk"] * (member["D"] + member["Dv"]),
+    walk=lambda member: member["Lk"],
+)

@@ -104,6 +104,7 @@ _MUL = Op(
     "xs: Float[...]*N, v: F32[] -> Float[...]*N",
     lambda xs, v: [(x.astype(jnp.float32) * v).astype(x.dtype) for x in xs],
     independent=["..."],
+    prefer_reference=list_costs.separate_scaling_wins,
 )
 
 
@@ -166,7 +167,11 @@ def _softmax(xs: Arrays, *, axis: int) -> list[jax.Array]:
 
 
 _SOFTMAX = Op(
-    "softmax_batch", "xs: Float[*outer L *inner]*N -> Float[*outer L *inner]*N", _softmax, independent=_AROUND_AXIS
+    "softmax_batch",
+    "xs: Float[*outer L *inner]*N -> Float[*outer L *inner]*N",
+    _softmax,
+    independent=_AROUND_AXIS,
+    prefer_reference=list_costs.separate_softmax_wins,
 )
 
 

@@ -44,7 +44,13 @@ def test_random_members_take_one_handler_call(name, count, largest, dtype):
     lowered = jax.jit(bound(spec, args, "kernel")).lower(*args.arrays)
     assert lowered.as_text().count("custom_call @jax_ops") == 1
     tolerance = spec.tolerance if dtype == "float32" else float(jnp.finfo(dtype).eps)
-    assert_close(lowered.compile()(*args.arrays), oracle(spec, args, args.arrays), tolerance)
+    results, expected = lowered.compile()(*args.arrays), oracle(spec, args, args.arrays)
+    if name == "attention_batch" and dtype != "float32":
+        # Weights are rounded, as in the twin, so the error follows the values and not a result in which they cancel.
+        for result, wanted, values in zip(results, expected, args.arrays[2 * count : 3 * count], strict=True):
+            np.testing.assert_allclose(np.float64(result), wanted, rtol=0, atol=tolerance * float(abs(values).max()))
+    else:
+        assert_close(results, expected, tolerance)
 
 
 @pytest.mark.parametrize("implementation", [None, "kernel", "reference"])
