@@ -1,8 +1,12 @@
 // Attention's gradients on tensor cores. The two passes are one kernel, with the sides exchanged:
 //
 //              own        visited    sums
-//   by query   Q, d_out   K, V       d_q += dS K
+//   by query   Q, d_out   K, V       d_q += dS K,    mean key += P K
 //   by key     K, V       Q, d_out   d_k += dS^T Q,  d_v += P^T d_out
+//
+// delta comes from the rounded `out`, so a row of dS sums to a small remainder instead of zero. Where one key
+// has most of the weight that would be the largest error, so the first pass takes remainder * mean key out of
+// d_q, and hands the second pass the exact delta.
 //
 // A warp owns 16 rows. Scores come out as [own, visited], which is how the sums take them as an operand.
 //
@@ -93,10 +97,10 @@ __device__ QueryState MakeState(const AttentionBackward& op, int head, int64_t r
   return op.State<T>(head, row, Sum<4>(delta));
 }
 
+constexpr int ResidentBlocks(int head_size) { return head_size == 32 ? 4 : head_size == 64 ? 3 : 2; }
+
 template <class T, int kSize, class Cores, bool kByKey>
-__global__ void __launch_bounds__(kThreads, kSize == 128            ? 2
-                                            : kByKey && kSize == 64 ? 3
-                                                                    : 4)
+__global__ void __launch_bounds__(kThreads, ResidentBlocks(kSize))
     Gradients(const __grid_constant__ AttentionBackward op) {
   constexpr int kSpan = Cores::kSpan;
   extern __shared__ __align__(1024) char shared[];
@@ -136,19 +140,13 @@ __global__ void __launch_bounds__(kThreads, kSize == 128            ? 2
     for (int half = 0; half < 2; ++half) {
       own_states[half] = MakeState<T, kSize>(op, tile.head, tile.row + min(own_row(half), tile.count - 1));
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (lane % 4 == 0 && own_row(half) < tile.count) {
-        op.states[op.index(tile.head, tile.row + own_row(half))] = own_states[half];
-      }
-    }
   }
 
   await_copies();
   const typename Cores::Own own[] = {typename Cores::Own(own_tiles[0]), typename Cores::Own(own_tiles[1])};
   __syncthreads();
 
-  float d_own[kSize / 8][4] = {}, d_values[kSize / 8][4] = {};
+  float d_own[kSize / 8][4] = {}, weighted[kSize / 8][4] = {};  // d_q and the mean key, or d_k and d_v
   SlopeTerm slope_terms[2];
   for (int step = 0; step < tile.steps; ++step) {
     prefetch(step + 1);
@@ -175,46 +173,52 @@ __global__ void __launch_bounds__(kThreads, kSize == 128            ? 2
         }
       };
       if (plain) {
-        for_each_score([&](const QueryState& query, int, int visited, float& score, float& weight) {
+        for_each_score([&](const QueryState& query, int half, int visited, float& score, float& weight) {
           const float unmasked = Exp2(score * op.scale_log2() - query.log_sum_exp);
           const float probability = visited < visit.count ? unmasked : 0;
           score = probability * (weight - query.delta), weight = probability;
+          if (!kByKey) slope_terms[half].remainder += score;
         });
       } else {
         for_each_score([&](const QueryState& query, int half, int visited, float& score, float& weight) {
           const int behind = tile.behind(visit, own_row(half), visited);
           const ScoreGradient gradient = op.Differentiate(query, tile.key(visit, own_row(half), visited),
                                                           behind, visited < visit.count, score, weight);
-          score = gradient.d_score, weight = gradient.weight;
+          score = gradient.d_score, weight = kByKey ? gradient.weight : gradient.probability;
           if (!kByKey) slope_terms[half].Add(gradient, behind);
         });
       }
 
       uint32_t factors[2][kSpan / 16][4];
       ToFactors<T>(factors[0], scores);
-      if constexpr (kByKey) {
-        ToFactors<T>(factors[1], weights);
-        Cores::Accumulate(d_values, factors[1], rows[1]);
-      }
+      ToFactors<T>(factors[1], weights);
+      Cores::Accumulate(weighted, factors[1], rows[kByKey]);
       Cores::Accumulate(d_own, factors[0], rows[0]);
-      kByKey ? Cores::Await(d_own, d_values) : Cores::Await(d_own);
+      Cores::Await(d_own, weighted);
     }
     await_copies();
   }
 
-  StoreRows<T, kSize>(d_own, op.scale, stages[0].tiles[0], kByKey ? op.d_k : op.d_q, tile.row, tile.count,
-                      tile.head);
   if constexpr (kByKey) {
-    StoreRows<T, kSize>(d_values, 1, stages[0].tiles[1], op.d_v, tile.row, tile.count, tile.head);
+    StoreRows<T, kSize>(weighted, 1, stages[0].tiles[1], op.d_v, tile.row, tile.count, tile.head);
   } else {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const float remainder = Sum<4>(slope_terms[half].remainder);
       const float term = op.has_slopes() ? SumSlopeTerm<4>(slope_terms[half]) : 0;
+#pragma unroll
+      for (int i = 0; i < kSize / 4; ++i) {
+        d_own[i / 2][2 * half + i % 2] -= remainder * weighted[i / 2][2 * half + i % 2];
+      }
+      own_states[half].delta += remainder;
       if (lane % 4 == 0 && own_row(half) < tile.count) {
-        op.slope_terms[op.index(tile.head, tile.row + own_row(half))] = term;
+        const int64_t at = op.index(tile.head, tile.row + own_row(half));
+        op.states[at] = own_states[half], op.slope_terms[at] = term;
       }
     }
   }
+  StoreRows<T, kSize>(d_own, op.scale, stages[0].tiles[0], kByKey ? op.d_k : op.d_q, tile.row, tile.count,
+                      tile.head);
 }
 
 template <class T, int kSize, class Cores>

@@ -175,7 +175,8 @@ def test_backward_kernel_equals_float32_twin(spec, case, dtype):
     twin = bound(spec, problem.args, "reference")
     cotangents = problem.random_like(jax.eval_shape(problem.of_floats(twin), *problem.primals))
     widen = lambda arrays: [x.astype(np.float32) for x in arrays]
-    run = lambda lowered, operands: lowered.compile()(*operands)
+    # Left to itself, XLA on a GPU skips the twin's roundings, and it would be plain 16-bit jnp no longer.
+    run = lambda lowered, operands: lowered.compile({"xla_allow_excess_precision": False})(*operands)
     expected = run(*problem.gradients(twin, widen(problem.primals), widen(cotangents)))
     plain = expected if dtype == "float32" else run(*problem.gradients(twin, problem.primals, cotangents))
     lowered, operands = problem.gradients(bound(spec, problem.args, "kernel"), problem.primals, cotangents)
