@@ -60,6 +60,7 @@ def shuffled_batches(lengths: Sequence[int], budget: int, rng: np.random.Generat
 def common_sizes(batches: Sequence[list[int]], lengths: Sequence[int], budget: int, devices: int) -> dict[str, int]:
     """Sizes that fit every batch, so that one program serves all. A device gets at most a text beyond its share."""
     capacity = (budget - max(lengths)) // devices + max(lengths)
+    capacity += -capacity % 128  # or XLA copies the activations, to split the weights' gradients evenly
     return {"capacity": capacity, "max_sequences": max(map(len, batches)), "max_len": max(lengths)}
 
 

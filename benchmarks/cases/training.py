@@ -37,8 +37,9 @@ def _packed(encoder: Encoder, workload: Workload) -> Timer:
 
         def gradients(weights: list[jax.Array], x: jax.Array, cuts: jax.Array, implementation: Any = None) -> Any:
             def run(model: Any, x: jax.Array) -> jax.Array:
-                hidden = jax_ops.Ragged(x, cuts, workload.max_len)
-                return loss(model.run_layers(hidden, implementation=implementation).values)
+                # A capacity as docs/training.md advises. Making it is part of the time.
+                hidden = jax_ops.Ragged(jnp.pad(x, [(0, -len(x) % 128), (0, 0)]), cuts, workload.max_len)
+                return loss(model.run_layers(hidden, implementation=implementation).values[: len(x)])
 
             d_model, d_x = jax.grad(run, (0, 1))(jax.tree.unflatten(structure, weights), x)
             return jax.tree.leaves(d_model.layers), d_x
