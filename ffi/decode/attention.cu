@@ -11,6 +11,7 @@
 #include "common/mma.cuh"
 #include "common/reduce.cuh"
 #include "decode/attention.h"
+#include "decode/load.cuh"
 
 namespace jax_ops {
 namespace {
@@ -50,24 +51,6 @@ __device__ Partial Merge(const float* records, int count, int size, int d) {
     merged = {merged.sum * ours + records[d] * theirs, top, merged.total * ours + records[size + 1] * theirs};
   }
   return merged;
-}
-
-// kCount 16-bit values, or zeros without touching memory. Volatile, so that all of a step's loads are issued
-// before its first product.
-template <int kCount, class T>
-__device__ Pack<T, kCount> LoadIf(bool real, const T* from) {
-  Pack<T, kCount> pack = {};
-  uint32_t* to = pack.parts;
-  if constexpr (kCount == 8) {
-    asm volatile(
-        "{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];}"
-        : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
-        : "l"(from), "r"(int{real})
-        : "memory");
-  } else if (real) {
-    pack = LoadPack<kCount>(from);
-  }
-  return pack;
 }
 
 // scores = q K^T leaves lane (r, c) with head r and keys 2c, 2c + 1 of each eight, which is just the layout
@@ -113,6 +96,7 @@ __device__ void AttendOnTensorCores(const DecodeView<T>& p, const Task& task, co
         v[i][j] = LoadIf<kValuePack>(own_key(i) < count, from);
       }
     }
+    __syncwarp();  // or the compiler asks for the values only once the keys have come
 
     float scores[4 * kTiles], new_top = top;
 #pragma unroll
@@ -244,6 +228,14 @@ __device__ void AttendExactly(const DecodeView<T>& p, const Task& task, const fl
 // Puts the block's queries in shared memory. The block with a row's last split also appends the new token.
 template <class T>
 __device__ void Prepare(const DecodeView<T>& p, const Task& task, int size, float* queries) {
+  // A step of a model is short, so its first keys and values should be on their way meanwhile.
+  if (const int key = task.begin + threadIdx.x; p.has_new_token() && key < task.end) {
+    const int64_t at = p.CacheAt(task.b, key, task.kv_head);
+    for (int d = 0; d < size; d += 128 / sizeof(T)) {
+      asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(p.keys + at + d),
+                   "l"(p.values + at + d));
+    }
+  }
   const int half = CeilDiv(size, 2), rows = task.heads + 2 * p.has_new_token();
   for (int i = threadIdx.x; i < rows * half; i += blockDim.x) {
     const int row = i / half, low = i % half, high = min(low + half, size - 1);
@@ -263,8 +255,9 @@ __device__ void Prepare(const DecodeView<T>& p, const Task& task, int size, floa
   __syncthreads();
 }
 
+// The bound keeps the registers few enough for twelve warps to a multiprocessor.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kMostThreads) AttendToSplit(DecodeView<T> p, Splits splits) {
+__global__ void __launch_bounds__(12 * 32) AttendToSplit(DecodeView<T> p, Splits splits) {
   extern __shared__ float queries[];  // [heads, D], then the records [heads, warps, D + 2]
   const int size = kSize == kAnySize ? p.size : kSize, warps = blockDim.x / 32;
   const unsigned tiles = CeilDiv(p.group, kHeads), tile = blockIdx.x % tiles, pair = blockIdx.x / tiles;
@@ -338,8 +331,10 @@ void Run(const Cuda& cuda, const DecodeAttention& op) {
     const int most = std::max<int64_t>(1, op.workspace.bytes() / (p.batch * p.heads * record_bytes));
     const Splits splits{static_cast<float*>(op.workspace.data), most};
     const int64_t blocks = p.batch * most * p.kv_heads * CeilDiv(p.group, kHeads);
-    // With too few blocks to fill the GPU, what counts is the number of steps that a warp takes.
-    const int threads = blocks <= cuda.multiprocessors && p.size <= 128 ? kMostThreads : 128;
+    // With too few blocks to fill the GPU, a warp should take few steps. With many short ones, all should be
+    // resident at once.
+    const bool few = blocks <= cuda.multiprocessors && p.size <= 128;
+    const int threads = few ? kMostThreads : most == 1 && blocks > 4 * cuda.multiprocessors ? 64 : 128;
     const int shared_bytes = std::min(p.group, kHeads) * (threads / 32 + 1) * record_bytes;
     Launch(cuda, ChooseKernel<T>(op), {blocks, threads, shared_bytes}, p, splits);
     if (most == 1) return;

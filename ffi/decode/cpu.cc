@@ -1,3 +1,4 @@
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -44,12 +45,38 @@ void AttendToHead(const DecodeView<T>& p, int64_t b, int head, std::vector<float
 }
 
 template <class T>
-void Normalize(std::span<float> row, const StepLinear& op) {
+std::vector<T> Normalized(const StepLinear& op) {
   const T *gain = op.norm_weight.as<T>(), *shift = op.norm_bias.as<T>();
-  const double mean = shift ? std::accumulate(row.begin(), row.end(), 0.0) / row.size() : 0;
-  for (float& value : row) value -= mean;
-  const float scale = 1 / std::sqrt(Dot(row.data(), row.data(), row.size()) / row.size() + op.epsilon);
-  for (size_t i = 0; i < row.size(); ++i) row[i] = T(row[i] * scale * gain[i] + (shift ? shift[i] : 0.f));
+  const int64_t width = op.input.dim(-1);
+  std::vector<T> values(op.input.as<T>(), op.input.as<T>() + op.input.size());
+  for (T* row = values.data(); row < values.data() + values.size(); row += width) {
+    const double mean = shift ? std::accumulate(row, row + width, 0.0) / width : 0;
+    double squares = 0;
+    for (int64_t i = 0; i < width; ++i) squares += (row[i] - mean) * (row[i] - mean);
+    const double scale = 1 / std::sqrt(squares / width + op.epsilon);
+    for (int64_t i = 0; i < width; ++i)
+      row[i] = T((row[i] - mean) * scale * gain[i] + (shift ? shift[i] : 0.f));
+  }
+  return values;
+}
+
+// Not the general linear layer, which would round the gates and values before their product.
+template <class T>
+void ProjectGated(const Cpu& cpu, const StepLinear& op, const T* input) {
+  const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1), inner = op.input.dim(-1);
+  const T *weight = op.weight.as<T>(), *bias = op.bias.as<T>();
+  const std::vector<float> inputs(input, input + rows * inner);
+  const auto project = [&](int64_t row, int64_t column) {
+    return Dot(inputs.data() + row * inner, weight + column * inner, inner) + (bias ? bias[column] : 0.f);
+  };
+  cpu.ParallelFor(columns, Cpu::Grain(inner), [&](int64_t begin, int64_t end) {
+    for (int64_t column = begin; column < end; ++column) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const float gate = project(row, column), value = project(row, columns + column);
+        op.out.as<T>()[row * columns + column] = T(gate / (1 + std::exp(-gate)) * value);
+      }
+    }
+  });
 }
 
 }  // namespace
@@ -76,24 +103,11 @@ void Run(const Cpu& cpu, const DecodeAttention& op) {
 
 void Run(const Cpu& cpu, const StepLinear& op) {
   DispatchFloat(op.input, [&]<class T> {
-    const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1), inner = op.input.dim(-1);
-    const T *weight = op.weight.as<T>(), *bias = op.bias.as<T>(), *residual = op.residual.as<T>();
-    std::vector<float> inputs(op.input.as<T>(), op.input.as<T>() + rows * inner);
-    for (int64_t row = 0; op.norm_weight && row < rows; ++row) {
-      Normalize<T>(std::span(inputs).subspan(row * inner, inner), op);
-    }
-    const auto project = [&](int64_t row, int64_t column) {
-      return Dot(inputs.data() + row * inner, weight + column * inner, inner) + (bias ? bias[column] : 0.f);
-    };
-    cpu.ParallelFor(columns, Cpu::Grain(inner), [&](int64_t begin, int64_t end) {
-      for (int64_t column = begin; column < end; ++column) {
-        for (int64_t row = 0, at = column; row < rows; ++row, at += columns) {
-          float value = StepLinear::Activate(op.activation, project(row, column));
-          if (op.activation == StepLinear::Activation::kSwiglu) value *= project(row, columns + column);
-          op.out.as<T>()[at] = T(value + (residual ? residual[at] : 0.f));
-        }
-      }
-    });
+    std::vector<T> normed;
+    Tensor input = op.input;
+    if (op.norm_weight) input.data = (normed = Normalized<T>(op)).data();
+    if (op.gated) return ProjectGated(cpu, op, input.as<T>());
+    Run(cpu, Linear{input, op.weight, op.bias, op.out, op.activation, {}, op.residual});
   });
 }
 

@@ -1,21 +1,9 @@
 #include "common/handler.h"
 #include "decode/attention.h"
 #include "decode/linear.h"
+#include "gemm/activation_name.h"
 
 namespace jax_ops {
-namespace {
-
-StepLinear::Activation ActivationNamed(std::string_view name) {
-  using enum StepLinear::Activation;
-  if (name == "relu") return kRelu;
-  if (name == "gelu") return kGelu;
-  if (name == "gelu_tanh") return kGeluTanh;
-  if (name == "swiglu") return kSwiglu;
-  Require(name == "none", "unknown activation");
-  return kNone;
-}
-
-}  // namespace
 
 JAX_OPS_HANDLER(decode_attention) {
   const auto [q, keys, values, lengths, slopes] = call.operands<5>();
@@ -32,8 +20,10 @@ JAX_OPS_HANDLER(step_attention) {
 
 JAX_OPS_HANDLER(step_linear) {
   const auto [input, weight, bias, norm_weight, norm_bias, residual] = call.operands<6>();
+  const bool gated = call.text("activation") == "swiglu";
+  const Activation activation = gated ? Activation::kNone : ActivationNamed(call.text("activation"));
   Run(device, StepLinear{input, weight, bias, norm_weight, norm_bias, residual, call.result(),
-                         call.real("epsilon"), ActivationNamed(call.text("activation"))});
+                         call.real("epsilon"), activation, gated});
 }
 
 }  // namespace jax_ops

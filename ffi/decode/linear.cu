@@ -9,6 +9,8 @@
 #include "common/mma.cuh"
 #include "common/reduce.cuh"
 #include "decode/linear.h"
+#include "decode/load.cuh"
+#include "gemm/activation.cuh"
 
 namespace jax_ops {
 namespace {
@@ -22,19 +24,14 @@ struct Params {
   T* out;
   int rows, columns, inner, tiles;
   float epsilon;
-  StepLinear::Activation activation;
+  Activation activation;
+  bool gated;
 
-  HOST_DEVICE bool gated() const { return activation == StepLinear::Activation::kSwiglu; }
   // Slots number the weight's rows so that a gate and its value are neighbours, and meet in one lane.
   __device__ int64_t WeightRow(int slot) const {
-    return gated() ? slot % 2 * columns + min(slot / 2, columns - 1) : min(slot, columns - 1);
+    return (slot & gated) * columns + min(slot >> gated, columns - 1);
   }
 };
-
-template <class T>
-__device__ Pack<T, 8> LoadOrZeros(bool real, const T* from) {
-  return real ? LoadPack<8>(from) : Pack<T, 8>{};
-}
 
 // Sums for a row's statistics. They are taken from its first value, which keeps the variance's digits.
 struct Moments {
@@ -51,31 +48,40 @@ struct Moments {
 // Two neighbouring slots of one row, which one thread finishes.
 template <class T>
 struct Outputs {
-  int64_t at;
-  int count;
-  T biases[2] = {}, residuals[2] = {};
+  struct Addends {
+    Pack<T, 2> biases[2], residuals[2];
+  };
 
-  Outputs() = default;
-  __device__ Outputs(const Params<T>& p, bool real, int row, int slot) {
-    const int column = p.gated() ? slot / 2 : slot;
+  const Params<T>& p;
+  int slot, count;
+  int64_t at;
+
+  __device__ Outputs(const Params<T>& p, bool real, int row, int slot) : p(p), slot(slot) {
+    const int column = slot >> p.gated;
     at = int64_t{row} * p.columns + column;
-    count = real && row < p.rows ? Clamp(p.columns - column, 0, p.gated() ? 1 : 2) : 0;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (count && p.bias) biases[i] = p.bias[p.WeightRow(slot + i)];
-      if (i < count && p.residual) residuals[i] = p.residual[at + i];
-    }
+    count = real && row < p.rows ? Clamp(p.columns - column, 0, 2 - p.gated) : 0;
   }
 
-  __device__ void Finish(const Params<T>& p, float2 sums) const {
-    const float first = StepLinear::Activate(p.activation, sums.x + biases[0]), second = sums.y + biases[1];
-    p.out[at] = T((p.gated() ? first * second : first) + residuals[0]);
-    if (count == 2) p.out[at + 1] = T(StepLinear::Activate(p.activation, second) + residuals[1]);
+  __device__ Addends Load(bool may_have_residual) const {
+    const auto bias = [&](int i) { return LoadIf<1>(count && p.bias, p.bias + p.WeightRow(slot + i)); };
+    const auto residual = [&](int i) {
+      return may_have_residual ? LoadIf<1>(i < count && p.residual, p.residual + at + i) : Pack<T, 2>{};
+    };
+    return {{bias(0), bias(1)}, {residual(0), residual(1)}};
+  }
+
+  __device__ void Finish(float2 sums, const Addends& addends) const {
+    float first = sums.x + addends.biases[0][0], second = sums.y + addends.biases[1][0];
+    WithActivation<T>(p.activation,
+                      [&](auto activate) { first = activate(first), second = activate(second); });
+    if (p.gated) first = __fdividef(first, 1 + Exp2(-kLog2E * first)) * second;
+    p.out[at] = T(first + addends.residuals[0][0]);
+    if (count == 2) p.out[at + 1] = T(second + addends.residuals[1][0]);
   }
 };
 
 template <class T, bool kNorm, int kSteps, int kWarps>
-__global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) Project(Params<T> p) {
+__global__ void __launch_bounds__(32 * kWarps, 24 / kWarps) Project(const __grid_constant__ Params<T> p) {
   constexpr int kStride = 32 * kWarps, kSpan = kSteps * kStride;
   struct Tile {
     Pack<T, 8> weights[kSteps][kStride];
@@ -98,11 +104,11 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) Project(Params<T> p)
       const int k = start + step * kStride + own_k;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        inputs[step][half] = LoadOrZeros(k < p.inner && has_row(half), input_row(half) + k);
+        inputs[step][half] = LoadIf<8>(k < p.inner && has_row(half), input_row(half) + k);
       }
       if constexpr (kNorm) {
-        gains[step] = LoadOrZeros(k < p.inner, p.norm_weight + k);
-        shifts[step] = LoadOrZeros(k < p.inner && p.norm_bias, p.norm_bias + k);
+        gains[step] = LoadIf<8>(k < p.inner, p.norm_weight + k);
+        shifts[step] = LoadIf<8>(k < p.inner && p.norm_bias, p.norm_bias + k);
       }
     }
 #pragma unroll 1
@@ -117,26 +123,25 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) Project(Params<T> p)
     }
     CommitCopies();
   };
-  T origins[2] = {};
-#pragma unroll
-  for (int half = 0; kNorm && half < 2; ++half) {
-    if (p.norm_bias && has_row(half)) origins[half] = *input_row(half);
-  }
+  const Pack<T, 2> origins[] = {LoadIf<1>(kNorm && p.norm_bias && has_row(0), input_row(0)),
+                                LoadIf<1>(kNorm && p.norm_bias && has_row(1), input_row(1))};
   load_span(0);
 
-  constexpr int kTilesAtOnce = kWarps / 2;  // in the epilogue, two warps finish a tile
-  constexpr int kTurns = CeilDiv(kMostTiles, kTilesAtOnce);
-  Outputs<T> outputs[kTurns];
+  // In the end, two warps finish a tile at a time.
+  constexpr int kTurns = CeilDiv(kMostTiles, kWarps / 2);
+  const auto own_tile = [&](int turn) { return turn * kWarps / 2 + warp / 2; };
+  const auto outputs = [&](int turn) {
+    return Outputs<T>(p, own_tile(turn) < p.tiles, first_row + warp % 2 * 8 + r,
+                      first_slot + 8 * own_tile(turn) + 2 * c);
+  };
+  typename Outputs<T>::Addends addends[kTurns];
 #pragma unroll
-  for (int i = 0; i < kTurns; ++i) {
-    const int tile = i * kTilesAtOnce + warp / 2;
-    outputs[i] = {p, tile < p.tiles, first_row + warp % 2 * 8 + r, first_slot + 8 * tile + 2 * c};
-  }
+  for (int turn = 0; turn < kTurns; ++turn) addends[turn] = outputs(turn).Load(!kNorm);
 
   float means[2], scales[2];
   if constexpr (kNorm) {
-    __shared__ float2 warp_moments[kWarps][kRows];
-    Moments moments[] = {{origins[0]}, {origins[1]}};
+    __shared__ float2 warp_moments[kRows][kWarps];
+    Moments moments[] = {{origins[0][0]}, {origins[1][0]}};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (has_row(half)) {
@@ -144,24 +149,28 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) Project(Params<T> p)
         for (int step = 0; step < kSteps; ++step) {
           if (step * kStride + own_k < p.inner) moments[half].Add(inputs[step][half]);
         }
+#pragma unroll 1
         for (int k = kSpan + own_k; k < p.inner; k += kStride)
           moments[half].Add(LoadPack<8>(input_row(half) + k));
       }
       const float2 sums{Sum<4>(moments[half].sum), Sum<4>(moments[half].squares)};
-      if (c == 0) warp_moments[warp][r + 8 * half] = sums;
+      if (c == 0) warp_moments[r + 8 * half][warp] = sums;
     }
     __syncthreads();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float sum = 0, squares = 0;
 #pragma unroll
-      for (const auto& rows : warp_moments) sum += rows[r + 8 * half].x, squares += rows[r + 8 * half].y;
-      const float share = __frcp_rn(p.inner), offset = p.norm_bias ? sum * share : 0;
+      for (int i = 0; i < kWarps; i += 4) {
+        sum += warp_moments[r + 8 * half][i + c].x, squares += warp_moments[r + 8 * half][i + c].y;
+      }
+      const float share = __fdividef(1, p.inner), offset = p.norm_bias ? Sum<4>(sum) * share : 0;
       means[half] = moments[half].origin + offset;
-      scales[half] = rsqrtf(fmaxf(squares * share - offset * offset, 0) + p.epsilon);
+      scales[half] = rsqrtf(fmaxf(Sum<4>(squares) * share - offset * offset, 0) + p.epsilon);
     }
   }
 
+#pragma unroll 1
   for (int start = 0; start < p.inner; start += kSpan) {
     if (start > 0) load_span(start);
 #pragma unroll
@@ -196,14 +205,14 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) Project(Params<T> p)
   __syncthreads();
 
 #pragma unroll
-  for (int i = 0; i < kTurns; ++i) {
-    if (outputs[i].count == 0) break;
+  for (int turn = 0; turn < kTurns; ++turn) {
+    if (outputs(turn).count == 0) break;
     float2 total = {};
 #pragma unroll
-    for (const auto& sums : tiles[i * kTilesAtOnce + warp / 2].sums) {
+    for (const auto& sums : tiles[own_tile(turn)].sums) {
       total.x += sums[threadIdx.x % 64].x, total.y += sums[threadIdx.x % 64].y;
     }
-    outputs[i].Finish(p, total);
+    outputs(turn).Finish(total, addends[turn]);
   }
 }
 
@@ -211,10 +220,10 @@ template <class T, bool kNorm, int kSteps, int kWarps>
 void LaunchProject(const Cuda& cuda, Params<T> p) {
   constexpr int kTileBytes = kWarps * (kSteps * 32 * 16 + kRows * 8 * sizeof(float));
   const int room = std::min(kMostTiles, (cuda.capability == 90 ? 224 : 96) * 1024 / kTileBytes);
-  const int row_tiles = CeilDiv(p.rows, kRows), all_tiles = CeilDiv(p.columns * (1 + p.gated()), 8);
+  const int row_tiles = CeilDiv(p.rows, kRows), all_tiles = CeilDiv(p.columns * (1 + p.gated), 8);
   // One block to a multiprocessor if that covers the weight; otherwise two, so that one is always loading.
   p.tiles = CeilDiv(all_tiles, std::max(1, cuda.multiprocessors / row_tiles));
-  if (p.tiles > room) p.tiles = kWarps == 8 ? room / 2 : room;
+  if (p.tiles > room) p.tiles = kWarps == 12 ? room / 2 : room;
   Launch(cuda, Project<T, kNorm, kSteps, kWarps>,
          {int64_t{CeilDiv(all_tiles, p.tiles)} * row_tiles, 32 * kWarps, p.tiles * kTileBytes}, p);
 }
@@ -238,9 +247,10 @@ void Run(const Cuda& cuda, const StepLinear& op) {
                       static_cast<int>(op.input.dim(-1)),
                       0,
                       op.epsilon,
-                      op.activation};
-    if (op.norm_weight) return LaunchProject<T, true, 3, 8>(cuda, p);
-    p.inner <= 768 ? LaunchProject<T, false, 3, 8>(cuda, p) : LaunchProject<T, false, 6, 16>(cuda, p);
+                      op.activation,
+                      op.gated};
+    if (op.norm_weight) return LaunchProject<T, true, 2, 12>(cuda, p);
+    p.inner <= 768 ? LaunchProject<T, false, 2, 12>(cuda, p) : LaunchProject<T, false, 6, 16>(cuda, p);
   });
 }
 

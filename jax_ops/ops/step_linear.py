@@ -43,10 +43,15 @@ def _project_in_steps(
     input: jax.Array, weight: jax.Array, bias: Any, gain: Any, shift: Any, residual: Any, **attrs: Any
 ) -> jax.Array:
     x, activation = input if gain is None else normalize(input, gain, shift, attrs["epsilon"]), attrs["activation"]
-    if residual is not None and activation == "none":
+    if residual is not None:
         return bert_linear_residual(x, weight, bias, residual)
-    x = swiglu(linear(x, weight, bias)) if activation == "swiglu" else linear(x, weight, bias, activation=activation)
-    return x if residual is None else x + residual
+    return swiglu(linear(x, weight, bias)) if activation == "swiglu" else linear(x, weight, bias, activation=activation)
+
+
+def _check(problem: Problem) -> None:
+    given = {slot.name for slot in problem.operands}
+    if "residual" in given and ("norm_weight" in given or problem["activation"] != "none"):
+        raise ValueError("step_linear: a residual goes with neither a norm nor an activation")
 
 
 def _unsupported(problem: Problem, platform: str) -> str | None:
@@ -54,10 +59,10 @@ def _unsupported(problem: Problem, platform: str) -> str | None:
     return None if fits else "the CUDA kernel takes 16-bit floats, in rows of a multiple of 8"
 
 
-def _dot_is_faster(problem: Problem, platform: str) -> bool:
+def _steps_are_faster(problem: Problem, platform: str) -> bool:
     rows = math.prod(problem["..."])
-    if platform != "cuda":
-        return rows > _TILE_ROWS
+    if platform != "cuda":  # where launches cost nothing, and the gate has no vector code
+        return rows > _TILE_ROWS or problem["activation"] == "swiglu"
     return rows > _MOST_ROWS or (rows - 1) // _TILE_ROWS * problem["w"] * problem["k"] > _MOST_REREAD_ELEMENTS
 
 
@@ -67,9 +72,10 @@ _STEP_LINEAR = Op(
     " residual: Float[... n]? -> Float[... n]",
     _project,
     independent=["..."],
+    check=_check,
     unfused=_project_in_steps,
     unsupported=_unsupported,
-    prefer_reference=_dot_is_faster,
+    prefer_reference=_steps_are_faster,
 )
 
 
@@ -85,7 +91,7 @@ def step_linear(
     residual: jax.Array | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`activation(normalize(input) @ weight.T + bias) + residual`: one launch for the few rows of a decoding step.
+    """`activation(normalize(input) @ weight.T + bias)` or `input @ weight.T + bias + residual`, for a few rows.
 
     With "swiglu", the first half of the weight's rows gates the second.
     """
