@@ -18,4 +18,8 @@ void Cuda::Fill(void* data, int byte, int64_t bytes) const {
   if (bytes > 0) Check(cudaMemsetAsync(data, byte, bytes, stream));
 }
 
+void Copy(const Cuda& cuda, void* to, const void* from, int64_t bytes) {
+  Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, cuda.stream));
+}
+
 }  // namespace jax_ops

@@ -2,12 +2,16 @@
 #include "common/handler.h"
 
 #include <atomic>
+#include <cstring>
 #include <limits>
 #include <memory>
 
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_ops {
+
+void Copy(const Cuda& cuda, void* to, const void* from, int64_t bytes);  // in cuda.cu
+
 namespace {
 
 namespace ffi = xla::ffi;
@@ -78,6 +82,21 @@ void Poison(const Device& device, const Call& call) {
   if (call.workspace) device.Fill(call.workspace.data, 0xff, call.workspace.bytes());
 }
 
+void Copy(const Cpu&, void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
+
+// On a GPU, XLA may fuse a slice into a custom call, and then hands it separate buffers although it asked for
+// an alias. An in-place handler would lose all that it does not write.
+template <class Device>
+void RestoreAliases(const Device& device, const Call& call, ffi::RemainingArgs operands) {
+  const auto sources = Attribute<ffi::Span<const int32_t>>(call.attributes, "aliased_operands");
+  for (size_t i = 0; i < call.result_list.size(); ++i) {
+    const Tensor& result = call.result_list[i];
+    if (sources[i] < 0 || result.bytes() == 0) continue;
+    const void* source = operands.get<ffi::AnyBuffer>(sources[i]).value().untyped_data();
+    if (source != result.data) Copy(device, result.data, source, result.bytes());
+  }
+}
+
 template <class Context, class Device, class MakeDevice>
 Bound BindWith(const char* name, Body<Device> body, MakeDevice make_device) {
   const auto run = [=](auto context, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -86,6 +105,7 @@ Bound BindWith(const char* name, Body<Device> body, MakeDevice make_device) {
       const Device device = make_device(context);
       const Call call = Decode(operands, results, attributes);
       if (poison_results) Poison(device, call);
+      RestoreAliases(device, call, operands);
       body(device, call);
       return ffi::Error::Success();
     } catch (const std::exception& error) {

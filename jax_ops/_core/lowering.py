@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -93,6 +94,8 @@ def call_handler(
     given = "".join("01"[x is not None] for x in jax.tree.leaves(operands, is_leaf=lambda x: x is None))
     workspace = [] if workspace_bytes is None else [jax.ShapeDtypeStruct((max(1, workspace_bytes),), jnp.uint8)]
     attrs = {name: value for name, value in attrs.items() if value is not None}
+    sources = {result: operand for operand, result in (aliases or {}).items()}
+    attrs["aliased_operands"] = np.array([sources.get(i, -1) for i in range(len(results))], np.int32)
     handler = jax.ffi.ffi_call(extension.target(name), results + workspace, input_output_aliases=aliases)
     return list(handler(*jax.tree.leaves(operands), given=given, has_workspace=bool(workspace), **attrs))[
         : len(results)

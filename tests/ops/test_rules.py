@@ -186,6 +186,16 @@ def test_in_place_op_makes_no_copy(name, looped):
     assert looped or copies(), "a buffer that is not donated must be copied, so this test can fail"
 
 
+def test_in_place_op_on_slices_keeps_the_rest():
+    """XLA's GPU compiler fuses such slices into the custom call, and drops its alias."""
+    caches, new = np.arange(3 * 4 * 64, dtype=np.float32).reshape(3, 1, 4, 1, 64), np.ones((1, 1, 1, 64), np.float32)
+    append = lambda cache: jax_ops.kv_append(cache, new, ints(2), implementation="kernel")
+    mapped, second = jax.jit(lambda caches: (jax.lax.map(append, caches), append(caches[1])))(caches)
+    expected = np.where(np.arange(4)[:, None, None] == 2, 1, caches)
+    np.testing.assert_array_equal(mapped, expected)
+    np.testing.assert_array_equal(second, expected[1])
+
+
 def test_steps_and_limits_never_recompile(caplog):
     def call(step):
         jax_ops.gpt_embedding(ROWS, ROWS, ints([0]), start_step=step)
