@@ -33,7 +33,7 @@ def shortfalls(times: Mapping[str, float], facts: Result, share: float) -> Itera
     if "kernel" in times and facts.get("memory_bound") and facts["bytes"] > LARGE and share < SHARE:
         yield f"under {SHARE:.0%} of a copy"
     if "default" in times and "twin" in times:
-        if times["default"] > SLACK * times["twin"]:
+        if times["default"] > SLACK * times["twin"] and not facts.get("is_twin"):
             yield "slower than the twin"
         if facts.get("members") and times["twin"] < LIST_SPEEDUP * times["default"]:
             yield f"under {LIST_SPEEDUP} times the twin"
@@ -52,10 +52,11 @@ def main(path: str) -> int:
     met = 0
     for op, rows in ops.items():
         times = {side: rows[who]["us"] for side, who in SIDES.items() if "us" in rows.get(who, ())}
-        facts = next((row for row in rows.values() if "bytes" in row), {"bytes": 0})
+        facts = collections.ChainMap(*map(dict, rows.values()), {"bytes": 0})
         share = facts["bytes"] / times["kernel"] / copy if "kernel" in times else 0
         problems = list(shortfalls(times, facts, share))
         speedup = f"{times['twin'] / times['default']:.2f}" if {"twin", "default"} <= times.keys() else ""
+        speedup = "the twin" if facts.get("is_twin") else speedup
         cells = [f"`{op}`", f"{facts['bytes'] / 1e6:.3g}", *(times.get(side, "") for side in SIDES), speedup]
         print("|", " | ".join(map(str, [*cells, f"{share:.0%}", "; ".join(problems) or "met"])), "|")
         met += not problems

@@ -25,6 +25,7 @@ DEFAULTS_TO_XLA = {
         "On a GPU, with weights too large for its L2 cache. Our GEMM also needs Hopper, a 16-bit type, and `n` a"
         " multiple of 32 and `k` of 8."
     ),
+    "bert_unpack_start_end_logits nested_add nested_to_mask": "On a GPU, where XLA makes one fusion of the twin.",
     "matmul_batch matmul_transb_batch attention_batch": "On a GPU, when the members are few and large.",
 }
 

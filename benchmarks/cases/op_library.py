@@ -39,6 +39,7 @@ class Case:
     memory_bound: bool = True
     donate: Mapping[int, int] | None = None
     calls: int = 16
+    variant: str = ""
 
 
 def ints(high: int, *shape: int) -> jax.Array:
@@ -91,6 +92,13 @@ def ragged_cases() -> Iterator[Case]:
         "nested_softmax",
         lambda: [rand(BATCH, heads, STEPS, STEPS), prompts()],
         bytes=2 * heads * (int((PROMPTS**2).sum()) + BATCH * STEPS**2),
+    )
+    odd = np.minimum(PROMPTS, STEPS - 1) // 2
+    yield Case(
+        "nested_softmax",
+        lambda: [rand(BATCH, 3 * heads, STEPS // 2 - 1, STEPS // 2 - 1), jnp.asarray(odd, jnp.int32)],
+        bytes=6 * heads * (int((odd**2).sum()) + BATCH * (STEPS // 2 - 1) ** 2),
+        variant=":unaligned",
     )
     yield Case("batch_offsets", lambda: [ints(MAX_LEN, sized(4096, 4), 2)], calls=32)
     yield Case("nested_to_mask", lambda: [packed()], bytes=TEXTS * (4 + MAX_LEN), calls=32)
@@ -146,7 +154,9 @@ def gpt_cases() -> Iterator[Case]:
         bytes=(distinct(VOCABULARY, REAL) + BATCH * slots + (1 + BATCH) * (slots + STEPS)) * ROW,
     )
     yield large("transpose_axis01", lambda: [hidden()])
+    yield Case("transpose_axis01", lambda: [ints(VOCABULARY, 4 * STEPS, 32 * BATCH)], variant=":ids")
     yield Case("build_decoder_attention_mask", lambda: [2 * prompts(), 2 * STEPS], {"dtype": jnp.bfloat16})
+    yield Case("build_decoder_attention_mask", lambda: [2 * prompts(), 2 * STEPS], variant=":bool")
     yield small("last_token_hidden_state", lambda: [hidden(), prompts()], bytes=2 * BATCH * ROW)
     yield small("tile_gpt_inputs", lambda: [ints(VOCABULARY, BATCH, STEPS), prompts(), 4])
     contexts = sized(4096, 8)
@@ -181,6 +191,7 @@ def gpt_cases() -> Iterator[Case]:
         donate={0: 0},
     )
     yield large("sum_length_dimension", lambda: [hidden(), prompts()], bytes=(REAL + 2 * BATCH) * ROW)
+    yield Case("sum_length_dimension", lambda: [rand(1, 16 * STEPS, HIDDEN)], variant=":one-sequence")
     yield small(
         "set_alibi_mask_value",
         lambda: [
@@ -204,7 +215,7 @@ def rows() -> Iterator[Row]:
     yield Row("copy/1GiB-moved/xla", _copy)
     for case in (*bert_cases(), *ragged_cases(), *attention_cases(), *gpt_cases()):
         for who, implementation in SIDES.items():
-            yield Row(f"op/{case.op}/{who}", _prepare, case, implementation)
+            yield Row(f"op/{case.op}{case.variant}/{who}", _prepare, case, implementation)
 
 
 def _copy() -> Timer:
@@ -225,6 +236,8 @@ def _prepare(case: Case, implementation: str | None) -> Timer:
     function, twin = (functools.partial(call, implementation=choice) for choice in (implementation, "reference"))
     touched = jax.tree.leaves((arrays(example), jax.eval_shape(function, *arrays(example))))
     facts = {"bytes": case.bytes or sum(x.size * x.dtype.itemsize for x in touched), "memory_bound": case.memory_bound}
+    if implementation is None:  # two timings of one program differ by noise alone
+        facts["is_twin"] = "custom_call @jax_ops_" not in jax.jit(function).lower(*arrays(example)).as_text()
     del example, touched
     return op_timer(
         function,

@@ -19,6 +19,7 @@ GIB = 2**30
         ((720, 720, 900), {"bytes": GIB}, "under 70% of a copy"),
         ((720, 720, 900), {"bytes": GIB, "memory_bound": False}, "met"),
         ((700, 700, 660), {"bytes": 1000}, "slower than the twin"),
+        ((700, 700, 660), {"bytes": 1000, "is_twin": True}, "met"),
         ((10, 10, 29), {"bytes": 1000, "members": 64}, "under 3 times the twin"),
         ((10, 10), {"bytes": 1000}, "no time for the twin"),
     ],

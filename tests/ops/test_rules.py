@@ -141,7 +141,7 @@ def test_nested_vmap_equals_loops(name):
         ("varlen_attention_qkv", "short texts"),
         ("find_context_dups", "one token apart"),
         ("padded_dense_to_jagged", "many sequences"),
-        ("nested_softmax", "a warp to a row"),
+        ("nested_softmax", "half a warp to a row"),
     ],
 )
 def test_two_threads_get_the_same_bits(name, case):
@@ -178,7 +178,6 @@ def test_in_place_op_makes_no_copy(name, looped):
 
     def copies(**donation):
         text = jax.jit(steps, **donation).lower(buffers, args.arrays, 2).compile().as_text()
-        assert f"jax_ops_{name}" in text
         return [x for x in buffers.values() if re.search(rf"\[{','.join(map(str, x.shape))}\]\S* copy\(", text)]
 
     buffers = {i: args.arrays[i] for i in aliases}

@@ -148,7 +148,8 @@ SPECS = [
         cases={
             "odd width": corners([7, 0, 3, 1], 2, 7),
             "aligned": corners([64, 17, 63], 1, 72, scale=4),
-            "a warp to a row": corners([515, 257], 1, 515),
+            "half a warp to a row": corners([200, 130], 1, 203),
+            "past the registers": corners([1035], 1, 1045),
             "extreme scores": extreme_scores,
             "many sequences": corners(MANY, 1, 2),
             "no sequences": corners([], 2, 3),
