@@ -26,7 +26,9 @@ DEFAULTS_TO_XLA = {
         " multiple of 32 and `k` of 8."
     ),
     "bert_unpack_start_end_logits nested_add nested_to_mask": "On a GPU, where XLA makes one fusion of the twin.",
-    "matmul_batch matmul_transb_batch attention_batch": "On a GPU, when the members are few and large.",
+    "mul_batch matmul_batch matmul_transb_batch softmax_batch attention_batch": (
+        "On a GPU, when the members are few and large."
+    ),
 }
 
 INTRODUCTION = """\
