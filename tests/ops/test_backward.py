@@ -9,6 +9,7 @@ import pytest
 
 import jax_ops
 from jax_ops.ops.linear import linear, linear_add_norm
+from tests.ops.cases.attention import level_scores
 from tests.ops.spec import Draw, offsets
 from tests.ops.test_contract import assert_close
 
@@ -85,6 +86,21 @@ def test_nan_in_one_sequence_or_in_a_spare_cotangent_stays_there(dtype):
     spoiled = np.float32(gradient(cotangent, qkv)[0])
     assert np.isfinite(clean).all() and clean[:95].any() and not clean[95:].any()
     np.testing.assert_array_equal(np.delete(spoiled, range(20, 25), 0), np.delete(clean, range(20, 25), 0))
+
+
+@pytest.mark.parametrize("level", [-1e5, 1e4])
+def test_extreme_scores_have_finite_gradients(level):
+    """The saved log-sum-exp is a float32, so at this size the weights come back within a few percent."""
+    q, k, v, cuts = level_scores(level)(Draw("bfloat16", "extreme")).arrays
+    gradients, expected = (attention_gradients(how, q, k, v, cuts) for how in ("kernel", "reference"))
+    assert all(jnp.isfinite(gradient).all() for gradient in gradients)
+    assert_close(gradients[2:], expected[2:], 0.03)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def attention_gradients(implementation, q, k, v, cuts):
+    how = {"cu_seq_lens_q": cuts, "max_seq_len_q": len(q), "scale": 1, "implementation": implementation}
+    return pull_back(functools.partial(jax_ops.varlen_attention, **how), v, q, k, v)
 
 
 @pytest.mark.parametrize("cuts", [[0, 200, -70, 9, 0, 130, 0, 700], [90, 20, 2**31 - 1, -(2**31), 5, 5, 3, 1]])

@@ -51,7 +51,7 @@ SPECS = [
             "constant row": add_norm_of([0.7] * 312, [0.4] * 312),
             "sum past float16": add_norm_of([6e4, 5e4, 6e4, 4e4] * 2, [6e4] * 8),
         },
-        backward=("width 7", "width 768", "width 2056", "several rows to a warp", "float32 weights", "no rows"),
+        backward=("width 7", "float32 weights", "width 2056", "several rows to a warp", "large offset", "no rows"),
         wrong_types={
             r"residual must have shape \[..., E\] with ... = \(2,\), E = 4, got \(2, 5\)": lambda d: Args(
                 d.floats(2, 4), d.floats(2, 5), d.floats(4), d.floats(4)
