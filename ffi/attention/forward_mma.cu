@@ -72,7 +72,9 @@ __global__ void __launch_bounds__(kThreads)
           }
         }
         Mask(scores, key0, keys, tile.position, op.causal);
-        softmax.Rescale(softmax.Exponentiate(scores, plain ? op.scale * kLog2E : kLog2E));
+        const float scale = plain ? op.scale * kLog2E : kLog2E;
+        softmax.Raise(scores, scale);
+        softmax.Count(softmax.Exponentiate(scores, scores, scale));
         if (op.dropout) {
 #pragma unroll
           for (int i = 0; i < kTileRows / 2; ++i) {

@@ -70,6 +70,7 @@ __device__ void Load(Team<T, kHeadSize>& team, int index, const Attention& op, c
   typename decltype(team.job_ring)::Cursor job_at;
   typename decltype(team.ring)::Cursor at;
   Tile next = tile_of(0);
+  AwaitPredecessor();
   for (int round = 0; ItemOf(index, round) < items; ++round, job_at.Advance()) {
     const Tile tile = next;
     next = tile_of(round + 1);
@@ -111,8 +112,8 @@ __device__ void Load(Team<T, kHeadSize>& team, int index, const Attention& op, c
 }
 
 template <class T, int kHeadSize>
-__device__ void Attend(Team<T, kHeadSize>& team, int index, int side, const Attention& op,
-                       const Schedule& schedule) {
+__device__ void Attend(Team<T, kHeadSize>& team, int warp, const Attention& op, const Schedule& schedule) {
+  const int index = warp / 8, side = warp / 4 % 2;
   constexpr int kRowBytes = kHeadSize * sizeof(T);
   const auto release = [](Barrier& empty) {
     if (threadIdx.x % 32 == 0) empty.Arrive();
@@ -122,70 +123,49 @@ __device__ void Attend(Team<T, kHeadSize>& team, int index, int side, const Atte
   const int items = *schedule.count * CeilDiv(op.heads, 2);
   for (int round = 0; ItemOf(index, round) < items; ++round, job_at.Advance()) {
     team.job_ring.AwaitFull(job_at);
-    const Job job = team.jobs[job_at.stage][side];
-    char* queries = team.queries[job_at.stage][side];
-    OnlineSoftmax<T, kHeadSize> softmax;
-    Scores scores;
-    Probabilities probabilities;
-
-    // Waits for a step's stages, and returns the one that this warpgroup reads.
-    const auto acquire = [&] {
-      int own = 0;
-      for (int i = 0; i < job.stages_per_step; ++i, at.Advance()) {
-        team.ring.AwaitFull(at);
-        if (job.stages_per_step == 1 || i == side) {
-          own = at.stage;
-        } else {
-          release(team.ring.empty[at.stage]);
-        }
-      }
-      return own;
+    const Job& job = team.jobs[job_at.stage][side];
+    const int keys = Uniform(job.keys), queries = Uniform(job.queries);
+    const bool is_shared = Uniform(job.stages_per_step) == 1;
+    // A warp always runs on the same scheduler. So that short sequences do not all load the first two, the
+    // second warpgroup moves them to its last two warps; its first two then multiply rows that nobody needs.
+    const int shift = side == 1 && queries <= kTileRows / 2 ? kTileRows / 2 : 0;
+    const bool has_queries = static_cast<unsigned>(warp % 4 * 16 - shift) < queries;
+    char* tile = team.queries[job_at.stage][side] - shift * kRowBytes;
+    const uint64_t q = Descriptor<kRowBytes>(tile);
+    const auto pass = [&] {
+      release(team.ring.empty[at.stage]);
+      at.Advance();
     };
-    const auto score = [&](int stage) {
-      const uint64_t q = Descriptor<kRowBytes>(queries),
-                     k = Descriptor<kRowBytes>(team.keys_and_values[stage][0]);
+    OnlineSoftmax<T, kHeadSize> softmax;
+
+    for (int key0 = 0; key0 < keys; key0 += kTileRows) {
+      if (!is_shared && side == 1) team.ring.AwaitFull(at), pass();
+      const uint64_t k = Descriptor<kRowBytes>(team.keys_and_values[at.stage][0]),
+                     v = k + team.kTileBytes / 16;
+      team.ring.AwaitFull(at);
+      Scores scores;
       BeginProducts();
 #pragma unroll
       for (int i = 0; i < kHeadSize / 16; ++i) Wgmma<T>(scores, q + 2 * i, k + 2 * i, i > 0);
       CommitProducts();
-    };
-    const auto weigh = [&](int stage) {
-      const uint64_t v = Descriptor<kRowBytes>(team.keys_and_values[stage][1]);
+      AwaitProducts(scores);
+
+      Probabilities probabilities;
+      if (has_queries) {
+        Mask(scores, key0, keys, op.causal ? job.position - shift : 0, op.causal);
+        softmax.Step(probabilities, scores, op.scale * kLog2E, key0 == 0);
+      }
+
       BeginProducts(softmax.out, probabilities);
 #pragma unroll
       for (int i = 0; i < kTileRows / 16; ++i)
         WgmmaTransposed<T>(softmax.out, probabilities[i], v + i * kRowBytes);
       CommitProducts();
-    };
-    const auto exponentiate = [&](int key0) {
-      Mask(scores, key0, job.keys, job.position, op.causal);
-      return softmax.Exponentiate(scores, op.scale * kLog2E);
-    };
-
-    if (job.keys > 0) {
-      int stage = acquire();
-      score(stage);
-      AwaitProducts(scores);
-      exponentiate(0);
-      Round<T>(probabilities, scores);
-      // A step's softmax runs while the step before it is multiplied with its values.
-      for (int key0 = kTileRows; key0 < job.keys; key0 += kTileRows) {
-        const int next = acquire();
-        score(next);
-        weigh(stage);
-        AwaitProducts<1>(scores);
-        const float2 decay = exponentiate(key0);
-        AwaitProducts(softmax.out, probabilities);
-        release(team.ring.empty[stage]);
-        stage = next;
-        softmax.Rescale(decay);
-        Round<T>(probabilities, scores);
-      }
-      weigh(stage);
       AwaitProducts(softmax.out);
-      release(team.ring.empty[stage]);
+      pass();
+      if (!is_shared && side == 0) team.ring.AwaitFull(at), pass();
     }
-    softmax.Write(op, job.first_query, job.queries, job.head, queries);
+    if (has_queries) softmax.Write(op, job.first_query - shift, queries + shift, job.head, tile);
     FenceBeforeAsyncAccess();
     __syncwarp();
     release(team.job_ring.empty[job_at.stage]);
@@ -196,6 +176,7 @@ template <class T, int kHeadSize>
 __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     HopperAttention(const __grid_constant__ Attention op, Schedule schedule,
                     const __grid_constant__ Maps maps) {
+  AdmitSuccessor();
   auto* teams = SharedStorage<Team<T, kHeadSize>>();
   const int warp = UniformWarp();
   if (warp < kTeams) teams[warp].ring.Init(2 * kWarpgroup / 32);
@@ -208,13 +189,14 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     const int index = warp - kConsumers / 32;
     if (index >= kTeams) {
       constexpr int kIdle = kWarpgroup - 32 * kTeams;
+      AwaitPredecessor();
       ClearSpareRows<T, uint4>(op, blockIdx.x * kIdle + threadIdx.x % kIdle, gridDim.x * kIdle);
     } else if (ElectOne()) {
       Load(teams[index], index, op, schedule, maps);
     }
   } else {
     GrowRegisters<112>();
-    Attend(teams[warp / 8], warp / 8, warp / 4 % 2, op, schedule);
+    Attend(teams[warp / 8], warp, op, schedule);
   }
 }
 

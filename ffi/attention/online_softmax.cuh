@@ -2,6 +2,8 @@
 // mma and wgmma lay out their accumulators alike, as [columns / 8][4] (see common/mma.cuh).
 #pragma once
 
+#include <cfloat>
+
 #include "attention/forward.cuh"
 #include "common/mma.cuh"
 #include "common/reduce.cuh"
@@ -28,15 +30,15 @@ __device__ inline void LoadQueries(uint32_t (&q)[kHeadSize / 16][4], uint32_t ti
 // Hides the keys that the step from `first_key` on holds past the sequence's end, or in a query's future.
 __device__ inline void Mask(Scores& scores, int first_key, int keys, int position, bool causal) {
   if (first_key + kTileRows <= (causal ? min(keys, position + 1) : keys)) return;
+  const auto hide_from = [&](int first_end, int second_end) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int end =
-        (causal ? min(keys, position + FragmentRow(i) + 1) : keys) - first_key - FragmentColumn(0, i);
-#pragma unroll
-    for (int block = 0; block < kTileRows / 8; ++block) {
-      if (8 * block >= end) scores[block][i] = -INFINITY;
+    for (int i = 0; i < kTileRows / 2; ++i) {
+      const int end = (i % 4 < 2 ? first_end : second_end) - first_key - FragmentColumn(0, 0);
+      if (i / 4 * 8 + i % 2 >= end) scores[i / 4][i % 4] = -INFINITY;
     }
-  }
+  };
+  causal ? hide_from(min(keys, position + FragmentRow(0) + 1), min(keys, position + FragmentRow(2) + 1))
+         : hide_from(keys, keys);
 }
 
 template <class T>
@@ -50,43 +52,64 @@ __device__ inline void Round(Probabilities& probabilities, const Scores& scores)
 template <class T, int kHeadSize>
 struct OnlineSoftmax {
   float out[kHeadSize / 8][4] = {};
-  float top[2] = {-INFINITY, -INFINITY};  // the largest exponent so far, to base 2
-  float total[2] = {};                    // this thread's share of the denominator
+  float top[2] = {-FLT_MAX,
+                  -FLT_MAX};  // what exponents are relative to, to base 2; finite, so that -inf stays -inf
+  float total[2] = {};        // this thread's share of the denominator
 
-  // Turns scores into 2^(scores * scale - top), and returns what the new top does to earlier weights.
-  __device__ float2 Exponentiate(Scores& scores, float scale) {
-    float decay[2];
+  // Raises the top to the largest of scores * scale, and rescales what came before.
+  template <bool kIsFirst = false>
+  __device__ void Raise(const Scores& scores, float scale) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float largest[2] = {scores[0][2 * row], scores[0][2 * row + 1]};
 #pragma unroll
       for (int i = 2; i < kTileRows / 4; ++i)
         largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2][2 * row + i % 2]);
-      const float new_top = fmaxf(top[row], Max<4>(fmaxf(largest[0], largest[1])) * scale);
-      const float shift = new_top == -INFINITY ? 0 : new_top;
-      decay[row] = Exp2(top[row] - shift);
-      top[row] = new_top;
-      total[row] *= decay[row];
+      const float old_top = top[row];
+      top[row] = fmaxf(old_top, Max<4>(fmaxf(largest[0], largest[1])) * scale);
+      if (kIsFirst) continue;
+      const float decay = Exp2(old_top - top[row]);
+      total[row] *= decay;
 #pragma unroll
-      for (int i = 0; i < kTileRows / 4; ++i) {
-        float& score = scores[i / 2][2 * row + i % 2];
-        total[row] += score = Exp2(fmaf(score, scale, -shift));
-      }
+      for (int i = 0; i < kHeadSize / 4; ++i) out[i / 2][2 * row + i % 2] *= decay;
     }
-    return {decay[0], decay[1]};
   }
 
-  __device__ void Rescale(float2 decay) {
+  // weights = 2^(scores * scale - top); returns this thread's sums of them.
+  __device__ float2 Exponentiate(Scores& weights, const Scores& scores, float scale) const {
+    float sums[2];
 #pragma unroll
-    for (int i = 0; i < kHeadSize / 2; ++i) out[i / 4][i % 4] *= i % 4 < 2 ? decay.x : decay.y;
+    for (int i = 0; i < kTileRows / 2; ++i) {
+      const int row = i % 4 / 2;
+      const float weight = weights[i / 4][i % 4] = Exp2(fmaf(scores[i / 4][i % 4], scale, -top[row]));
+      sums[row] = i < 4 && i % 2 == 0 ? weight : sums[row] + weight;
+    }
+    return {sums[0], sums[1]};
+  }
+
+  __device__ void Count(float2 sums) { total[0] += sums.x, total[1] += sums.y; }
+
+  // The top need not be the maximum, only close enough that no weight overflows T. So after the first step it
+  // is kept until a sum shows otherwise, which saves finding maxima and rescaling: two fifths of the
+  // instructions.
+  __device__ void Step(Probabilities& probabilities, const Scores& scores, float scale, bool is_first) {
+    if (is_first) Raise<true>(scores, scale);
+    for (bool is_raised = is_first;; is_raised = true) {
+      Scores weights;
+      const float2 sums = Exponentiate(weights, scores, scale);
+      Round<T>(probabilities, weights);
+      if (is_raised || !__any_sync(~0u, fmaxf(sums.x, sums.y) > 0x1p15f)) return Count(sums);
+      Raise(scores, scale);
+    }
   }
 
   // Writes the tile's real rows. They pass through this warp's rows of `staging`, a swizzled tile in shared
-  // memory, so that global memory sees whole rows of a head.
+  // memory, so that global memory sees whole rows of a head. A query that saw no key has a zero sum and
+  // result.
   __device__ void Write(const Attention& op, int first_query, int queries, int head, char* staging) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = Sum<4>(total[half]), factor = sum == 0 ? 0 : __fdividef(op.dropout.boost, sum);
+      const float sum = Sum<4>(total[half]), factor = __fdividef(op.dropout.boost, fmaxf(sum, 0x1p-100f));
       const int row = FragmentRow(2 * half);
 #pragma unroll
       for (int block = 0; block < kHeadSize / 8; ++block) {

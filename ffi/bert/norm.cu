@@ -24,6 +24,8 @@ struct Params {
 
 template <class T, int kLanes, class Rows>
 __global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Params<T> p, Rows rows) {
+  AdmitSuccessor();
+  AwaitPredecessor();
   const int64_t row = GlobalThread() / kLanes;
   const int first = threadIdx.x % kLanes * kPack, width = p.width;
   const auto terms = rows(min(row, p.rows - 1));  // lanes past the last row still take part in shuffles
@@ -76,6 +78,7 @@ __global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Pa
 // For rows that are unaligned or too wide: a block to a row, which it reads again from the cache.
 template <class T, class Rows>
 __global__ void __launch_bounds__(kThreads) NormAnyWidth(Params<T> p, Rows rows) {
+  AwaitPredecessor();
   const auto terms = rows(blockIdx.x);
   const float origin = terms[0];
   float sum = 0, squares = 0;

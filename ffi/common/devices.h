@@ -33,6 +33,9 @@ struct Cuda {
   int multiprocessors;
   int capability;  // 80 for sm_80, 90 for Hopper
 
+  // Lets each launch start while the one before it still runs. Only for kernels that call AwaitPredecessor.
+  bool chained = false;
+
   static Cuda On(CUstream_st* stream);
   void Fill(void* data, int byte, int64_t bytes) const;
 };

@@ -14,8 +14,9 @@ inline constexpr int kWarpgroup = 128;
 
 // ---- Roles
 
-// The warp's index in a form that the compiler knows to be uniform, and keeps in uniform registers.
-__device__ inline int UniformWarp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// Tells the compiler that the whole warp holds one value, which it then keeps in a uniform register.
+__device__ inline int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
+__device__ inline int UniformWarp() { return Uniform(threadIdx.x / 32); }
 
 __device__ inline bool ElectOne() {
   uint32_t elected;
@@ -98,7 +99,7 @@ __device__ inline void Send(int rank, float4* to, float4 values, Barrier& barrie
       : "memory");
 }
 
-// The barriers of a circular buffer between one loading thread and its readers.
+// The barriers of a circular buffer between loading threads and reading warps.
 template <int kStages>
 struct Ring {
   Barrier full[kStages], empty[kStages];
@@ -116,10 +117,10 @@ struct Ring {
   };
 
   // Called by a whole warp.
-  __device__ void Init(int readers) {
+  __device__ void Init(int readers, int loaders = 1) {
     static_assert(kStages <= 16);
     if (const int lane = threadIdx.x % 32; lane % 16 < kStages)
-      (lane < 16 ? full : empty)[lane % 16].Init(lane < 16 ? 1 : readers);
+      (lane < 16 ? full : empty)[lane % 16].Init(lane < 16 ? loaders : readers);
   }
   __device__ void AwaitFull(Cursor at) { full[at.stage].Await(at.parity); }
   __device__ void AwaitEmpty(Cursor at) { empty[at.stage].Await(at.parity ^ 1); }
@@ -186,6 +187,12 @@ __device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrie
     JAX_OPS_LOAD(".multicast::cluster", ", %5");
   }
 #undef JAX_OPS_LOAD
+}
+
+// Into the L2 cache.
+__device__ inline void PrefetchBox(const CUtensorMap& map, int2 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(at.x),
+               "r"(at.y));
 }
 
 // What lies outside the tensor is not written.

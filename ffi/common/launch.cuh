@@ -29,10 +29,13 @@ void Configure(const Cuda& cuda, Kernel kernel, Grid grid, Use use) {
   if (grid.shared_bytes > 32 * 1024) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
   }
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  const unsigned count = cuda.chained + (grid.cluster > 0);
   Check(use(cudaLaunchConfig_t{dim3(grid.blocks), dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
-                               cuda.stream, &cluster, grid.cluster > 0 ? 1u : 0u}));
+                               cuda.stream, attributes + !cuda.chained, count}));
 }
 
 template <class... Params, class... Args>
@@ -44,11 +47,26 @@ void Launch(const Cuda& cuda, void (*kernel)(Params...), Grid grid, const Args&.
 
 // How many clusters run at once. A cluster stays inside one GPC, so some multiprocessors may be left over.
 template <class Kernel>
-int ResidentClusters(const Cuda& cuda, Kernel kernel, Grid grid) {
+int ResidentClusters(Cuda cuda, Kernel kernel, Grid grid) {
+  cuda.chained = false;
   int clusters;
   Configure(cuda, kernel, grid,
             [&](const auto& config) { return cudaOccupancyMaxActiveClusters(&clusters, kernel, &config); });
   return clusters;
+}
+
+// The two halves of a chained launch; without one they do nothing. A kernel admits its successor at once, and
+// may read weights before its predecessor is done, but must touch nothing that a kernel of the chain writes.
+__device__ inline void AdmitSuccessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void AwaitPredecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 __device__ inline int64_t GlobalThread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

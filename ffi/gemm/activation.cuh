@@ -12,19 +12,26 @@ __device__ inline float Relu(float x) {
   return x;
 }
 
-// x * Phi(x), the erf form. For 16-bit results it is relu(x) - |x| * Phi(-|x|), with a minimax polynomial for
-// log2 Phi(-t). The relative error of Phi is 5e-5 as far as float16 reaches, and 6e-4 as far as bfloat16
-// does: a sixth of the spacing of either type at most, in the far tail too, at half the instructions of erff.
+template <class... Rest>
+__device__ inline float Horner(float t, float highest, float next, Rest... rest) {
+  if constexpr (sizeof...(rest) > 0) return Horner(t, fmaf(highest, t, next), rest...);
+  return fmaf(highest, t, next);
+}
+
+// x * Phi(x), the erf form. Every instruction here is time that the tensor cores lose, so for 16-bit results
+// it is relu(x) - |x| * Phi(-|x|), with a minimax polynomial for log2 Phi(-t) that falls for ever. Up to t
+// = 5.5, where float32's 1 + erf runs out of digits, the relative error of Phi is 2.5e-4 for bfloat16
+// and 3.3e-6 for float16: under a tenth of the type's spacing. Beyond that the error of the result is below
+// 1e-9.
 template <class T>
 __device__ inline float Gelu(float x) {
   if constexpr (std::is_same_v<T, float>) return 0.5f * x * erfcf(-0.70710678f * x);
-  constexpr float kCoefficients[] = {3.57140344e-08f,  -2.16631202e-06f, 5.64164511e-05f,
-                                     -0.000835994841f, 0.00794050004f,   -0.0523740798f,
-                                     -0.460502297f,    -1.15027618f,     -1.00007427f};
-  const float t = fminf(fabsf(x), 13.5f);
-  float exponent = kCoefficients[0];
-#pragma unroll
-  for (int i = 1; i < 9; ++i) exponent = fmaf(exponent, t, kCoefficients[i]);
+  const float t = fabsf(x);
+  const float exponent = std::is_same_v<T, BFloat16>
+                             ? Horner(t, -0.000233253444f, 0.00486985238f, -0.0445996951f, -0.469678854f,
+                                      -1.14626358f, -1.00035816f)
+                             : Horner(t, -1.83471072e-06f, 6.15961717e-05f, -0.000930507114f, 0.00850781613f,
+                                      -0.0539599019f, -0.458464583f, -1.15125095f, -0.999995308f);
   return fmaf(-t, Exp2(exponent), Relu(x));
 }
 

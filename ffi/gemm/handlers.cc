@@ -5,20 +5,11 @@
 namespace jax_ops {
 namespace {
 
-Activation ActivationOf(const Call& call) {
-  const std::string_view name = call.text("activation");
-  if (name == "relu") return Activation::kRelu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "gelu_tanh") return Activation::kGeluTanh;
-  Require(name == "none", "unknown activation");
-  return Activation::kNone;
-}
-
 #if JAX_OPS_CUDA
 // The CPU has no use for this pass: its GEMM takes every shape, with the activation fused.
 void AddAndActivate(const Cuda& cuda, const Call& call) {
   const auto [input, bias] = call.operands<2>();
-  Run(cuda, BiasActivation{input, bias, call.result(), ActivationOf(call)});
+  Run(cuda, BiasActivation{input, bias, call.result(), ActivationNamed(call.text("activation"))});
 }
 [[maybe_unused]] const bool activation_added = Register<Cuda, AddAndActivate>("bias_activation");
 #endif
@@ -27,13 +18,13 @@ void AddAndActivate(const Cuda& cuda, const Call& call) {
 
 JAX_OPS_HANDLER(linear) {
   const auto [input, weight, bias] = call.operands<3>();
-  Run(device, Linear{input, weight, bias, call.result(), ActivationOf(call)});
+  Run(device, Linear{input, weight, bias, call.result(), ActivationNamed(call.text("activation"))});
 }
 
 JAX_OPS_HANDLER(linear_with_pre_activation) {
   const auto [input, weight, bias] = call.operands<3>();
   const auto [out, pre_activation] = call.results<2>();
-  Run(device, Linear{input, weight, bias, out, ActivationOf(call), pre_activation});
+  Run(device, Linear{input, weight, bias, out, ActivationNamed(call.text("activation")), pre_activation});
 }
 
 JAX_OPS_HANDLER(bert_linear_residual) {

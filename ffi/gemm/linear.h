@@ -1,12 +1,22 @@
 // out = norm(activation(input @ weight.T + bias) + residual), where every step but the product is optional.
 #pragma once
 
+#include <string_view>
+
 #include "common/devices.h"
 #include "common/tensor.h"
 
 namespace jax_ops {
 
 enum class Activation { kNone, kRelu, kGelu, kGeluTanh };
+
+inline Activation ActivationNamed(std::string_view name) {
+  if (name == "relu") return Activation::kRelu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  Require(name == "none", "unknown activation");
+  return Activation::kNone;
+}
 
 struct Linear {
   Tensor input, weight, bias;  // [..., k], [n, k], [n]

@@ -12,10 +12,12 @@
 namespace jax_ops {
 namespace {
 
-constexpr int kLoaderWarp = 8;  // after the two warpgroups; the strips' warps follow it
+constexpr int kLoaderWarp = 8;   // after the two warpgroups; the strips' warps follow it
+constexpr int kWeightWarp = 11;  // for small tiles, whose one strip leaves it free
 
-template <class S, class T>
+template <bool kInput, bool kWeight, class S, class T>
 __device__ void LoadOperands(Shared<S>& shared, const Params<T>& p) {
+  if (kInput) AwaitPredecessor();
   const int own_rows = (ClusterRank() & (p.abreast - 1)) * S::kRows / p.abreast;
   const int own_columns = (ClusterRank() & (p.stacked - 1)) * S::kColumns / p.stacked;
   typename Ring<S::kStages>::Cursor at;
@@ -25,10 +27,12 @@ __device__ void LoadOperands(Shared<S>& shared, const Params<T>& p) {
       auto& stage = shared.stages[at.stage];
       Barrier& full = shared.ring.full[at.stage];
       shared.ring.AwaitEmpty(at);
-      full.ArriveExpecting(sizeof(stage));
-      LoadBox(stage.input[own_rows], p.input, full, int2{step * kDepth, place.row + own_rows}, p.abreast);
-      LoadBox(stage.weight[own_columns], p.weight, full, int2{step * kDepth, place.column + own_columns},
-              p.stacked);
+      full.ArriveExpecting(kInput * sizeof(stage.input) + kWeight * sizeof(stage.weight));
+      if (kInput)
+        LoadBox(stage.input[own_rows], p.input, full, int2{step * kDepth, place.row + own_rows}, p.abreast);
+      if (kWeight)
+        LoadBox(stage.weight[own_columns], p.weight, full, int2{step * kDepth, place.column + own_columns},
+                p.stacked);
     }
   }
 }
@@ -41,17 +45,24 @@ __device__ void ServeStrip(Strip<S>& strip, int index, const Params<T>& p) {
   for (int tile = ClusterIndex(); tile < p.tiles; tile += ClusterCount(), side ^= 1) {
     const Place place = PlaceOf<S>(p, tile);
     const int column = place.column + index * S::kStripColumns;
-    for (int slab = 0; is_leader && p.has_residual && slab < place.slabs; ++slab) {
-      LoadBox(strip.values[slab], p.residual, strip.ready[side], int2{column, place.row + slab * kSlabRows});
-    }
     if (const int own = column + 2 * lane; 2 * lane < S::kStripColumns && own < p.columns) {
       strip.bias[lane] = p.bias ? float2{p.bias[own], p.bias[own + 1]} : float2{};
       if (kNorm) strip.norm_weight[lane] = {p.norm_weight[own], p.norm_weight[own + 1]};
       if (kNorm) strip.norm_bias[lane] = {p.norm_bias[own], p.norm_bias[own + 1]};
     }
+    AwaitPredecessor();
+    for (int slab = 0; is_leader && p.has_residual && slab < place.slabs; ++slab) {
+      LoadBox(strip.values[slab], p.residual, strip.ready[side], int2{column, place.row + slab * kSlabRows});
+    }
     __syncwarp();
     for (int out = 0; is_leader && out < p.out_count; ++out, parity ^= 1) {
       strip.ready[side].ArriveExpecting(p.has_residual ? place.slabs * sizeof(strip.values[0]) : 0);
+      if (p.has_residual && tile + ClusterCount() < p.tiles) {  // its load must wait for this tile's store
+        const Place next = PlaceOf<S>(p, tile + ClusterCount());
+        for (int slab = 0; slab < next.slabs; ++slab) {
+          PrefetchBox(p.residual, {next.column + index * S::kStripColumns, next.row + slab * kSlabRows});
+        }
+      }
       strip.written.Await(parity);
       for (int slab = 0; slab < place.slabs; ++slab) {
         StoreBox(strip.values[slab], p.outs[out], {column, place.row + slab * kSlabRows});
@@ -125,10 +136,12 @@ __device__ void MultiplyTiles(Shared<S>& shared, const Params<T>& p, int warp) {
 }
 
 template <class S, class T, bool kNorm>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) HopperLinear(const __grid_constant__ Params<T> p) {
+__global__ void __launch_bounds__(3 * kWarpgroup, S::kIsSmall ? 2 : 1)
+    HopperLinear(const __grid_constant__ Params<T> p) {
+  AdmitSuccessor();
   auto& shared = *SharedStorage<Shared<S>>();
   const int warp = UniformWarp(), lane = threadIdx.x % 32, strip = warp - kLoaderWarp - 1;
-  if (warp == 0) shared.ring.Init(4 * p.cluster());
+  if (warp == 0) shared.ring.Init(4 * p.cluster(), S::kIsSmall ? 2 : 1);
   if (warp == 1 && kNorm && lane < 8) shared.statistics[lane].arrived.Init(1);
   if (warp == kLoaderWarp && lane == 0) PrefetchMap(p.input), PrefetchMap(p.weight), PrefetchMap(p.outs[0]);
   if (0 <= strip && strip < S::kStrips && lane < 3) {
@@ -138,15 +151,17 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) HopperLinear(const __grid_c
   if (p.cluster() > 1) SyncCluster();
 
   if (warp >= kLoaderWarp) {
-    ShrinkRegisters<40>();
+    if (!S::kIsSmall) ShrinkRegisters<40>();
     if (warp == kLoaderWarp) {
-      if (ElectOne()) LoadOperands(shared, p);
+      if (ElectOne()) LoadOperands<true, !S::kIsSmall>(shared, p);
+    } else if (S::kIsSmall && warp == kWeightWarp) {
+      if (ElectOne()) LoadOperands<false, true>(shared, p);
     } else if (strip < S::kStrips) {
       ServeStrip<S, T, kNorm>(shared.strips[strip], strip, p);
     }
     __syncwarp();
   } else {
-    GrowRegisters<232>();
+    if (!S::kIsSmall) GrowRegisters<232>();
     MultiplyTiles<S, T, kNorm>(shared, p, warp);
   }
   if (p.cluster() > 1) SyncCluster();  // neighbours may still signal this block's barriers
@@ -183,7 +198,9 @@ void LaunchLinear(const Cuda& cuda, const Linear& op, int stacked, int abreast) 
       .abreast = abreast,
       .tiles = tiles + halved,
       .whole_tiles = tiles - halved,
-      .tiles_across = tiles_across};
+      .tiles_across = tiles_across,
+      // Layers with and without a residual take turns, so each starts on the rows that are still in L2.
+      .last_tile = op.residual ? 0 : tiles - 1};
   grid.blocks *= std::min(p.tiles, clusters);
   Launch(cuda, kernel, grid, p);
 }

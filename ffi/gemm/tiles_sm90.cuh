@@ -16,9 +16,12 @@ struct Shape {
   static constexpr int kSlabs = kSlabCount, kStrips = kStripCount, kStripColumns = kStripWidth,
                        kStages = kStageCount;
   static constexpr int kRows = kSlabs * kSlabRows, kColumns = kStrips * kStripColumns;
+  // Two blocks of small tiles fit a multiprocessor, so a chained kernel can load its weights during its
+  // predecessor.
+  static constexpr bool kIsSmall = kSlabs == 1;
 };
-using Large = Shape<2, 3, 64, 4>;   // 128 x 192, which divides every width of BERT and MiniLM
-using Small = Shape<1, 1, 32, 16>;  // spreads a few rows over all multiprocessors
+using Large = Shape<2, 3, 64, 4>;  // 128 x 192, which divides every width of BERT and MiniLM
+using Small = Shape<1, 1, 32, 8>;  // spreads a few rows over all multiprocessors
 
 template <class T>
 struct Params {
@@ -34,6 +37,7 @@ struct Params {
   // Counted in clusters. Tiles from `whole_tiles` on are halves, which shorten a last round that is mostly
   // idle.
   int tiles, whole_tiles, tiles_across;
+  int last_tile;  // to count down from, or 0 to count up
 
   __device__ int cluster() const { return stacked * abreast; }
 };
@@ -46,7 +50,7 @@ struct Place {
 template <class S, class T>
 __device__ Place PlaceOf(const Params<T>& p, int tile) {
   const int rank = ClusterRank(), half = max(tile - p.whole_tiles, 0);
-  const unsigned whole = min(tile, p.whole_tiles) + half / 2;
+  const unsigned whole = abs(p.last_tile - min(tile, p.whole_tiles) - half / 2);
   return {
       int(whole / p.tiles_across * p.stacked + (rank & (p.stacked - 1))) * S::kRows + half % 2 * kSlabRows,
       int(whole % p.tiles_across * p.abreast + (rank & (p.abreast - 1))) * S::kColumns,

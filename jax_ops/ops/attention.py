@@ -41,7 +41,7 @@ def _check(problem: Problem) -> None:
     check_head_groups("varlen_attention", problem["H"], problem["G"])
 
 
-def _schedule(platform: str, q: jax.Array, offsets_q: jax.Array, k: jax.Array, offsets_k: jax.Array) -> list[Any]:
+def tile_schedule(platform: str, q: jax.Array, offsets_q: jax.Array, k: jax.Array, offsets_k: jax.Array) -> list[Any]:
     """The work list of the CUDA kernels (ffi/attention/schedule.h). All layers of a model share one."""
     if platform != "cuda":
         return [None]
@@ -59,9 +59,11 @@ _FUSED_OPERANDS = "qkv: Float[T H+2*G D], cu_seq_lens: Index[B+1], alibi_slopes:
 _split_op = functools.partial(
     Op,
     independent=["H G"],
-    prepare=lambda platform, q, k, v, offsets_q, offsets_k, *_: _schedule(platform, q, offsets_q, k, offsets_k),
+    prepare=lambda platform, q, k, v, offsets_q, offsets_k, *_: tile_schedule(platform, q, offsets_q, k, offsets_k),
 )
-_fused_op = functools.partial(Op, prepare=lambda platform, qkv, offsets, *_: _schedule(platform, *(qkv, offsets) * 2))
+_fused_op = functools.partial(
+    Op, prepare=lambda platform, qkv, offsets, *_: tile_schedule(platform, *(qkv, offsets) * 2)
+)
 
 _ATTENTION = _split_op("varlen_attention", f"{_SPLIT_OPERANDS} -> Float[Tq H D]", attend, check=_check, faults=_faults)
 _ATTENTION_QKV = _fused_op("varlen_attention_qkv", f"{_FUSED_OPERANDS} -> Float[T H D]", attend_qkv, faults=_qkv_faults)

@@ -48,34 +48,45 @@ def _linear_then_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *no
     return bert_add_norm(linear(input, weight, bias), residual, norm[0], norm[1], epsilon)
 
 
-def _unsupported(problem: Problem, platform: str) -> str | None:
-    if platform != "cuda":
-        return None
-    if gpu_capability() != 90 or problem["Float"] == jnp.float32:
+_NORM_WIDTHS = (192, 384, 768)  # rows that fill a cluster of the CUDA GEMM
+
+
+def gemm_obstacle(dtype: Any, n: int, k: int) -> str | None:
+    """Why the CUDA GEMM cannot multiply by a weight `[n, k]`, if it cannot."""
+    if gpu_capability() != 90 or dtype == jnp.float32:
         return "the CUDA GEMM is for float16 and bfloat16 on Hopper"
-    if problem["n"] % 32 or problem["k"] % 8 or not problem["k"]:
-        return f"the CUDA GEMM needs n to be a multiple of 32 and k of 8, got n = {problem['n']} and k = {problem['k']}"
+    if n % 32 or k % 8 or not k:
+        return f"the CUDA GEMM needs n to be a multiple of 32 and k of 8, got n = {n} and k = {k}"
     return None
 
 
+def dot_is_faster(n: int, k: int) -> bool:
+    """The CUDA GEMM reads the weights again for each band of rows, so they must fit the L2 cache."""
+    return n * k > 8 << 20
+
+
+def fuses_norm(rows: int, n: int) -> bool:
+    """The fused norm comes only with large tiles, which a few rows cannot spread over the GPU."""
+    return n in _NORM_WIDTHS and rows * n >= 1 << 20
+
+
+def _unsupported(problem: Problem, platform: str) -> str | None:
+    return gemm_obstacle(problem["Float"], problem["n"], problem["k"]) if platform == "cuda" else None
+
+
 def _norm_unsupported(problem: Problem, platform: str) -> str | None:
-    if platform == "cuda" and problem["n"] not in (192, 384, 768):
+    if platform == "cuda" and problem["n"] not in _NORM_WIDTHS:
         return f"the CUDA GEMM normalises rows of 192, 384 or 768, got {problem['n']}"
     return _unsupported(problem, platform)
 
 
-def _dot_is_faster(problem: Problem, platform: str) -> bool:
-    # The CUDA kernel reads the weights again for each band of rows, so they must fit the L2 cache.
-    return platform == "cuda" and problem["n"] * problem["k"] > 8 << 20
-
-
-def _unfused_norm_is_faster(problem: Problem, platform: str) -> bool:
-    # The fused norm comes only with large tiles, which a few rows cannot spread over the GPU.
-    return platform == "cuda" and math.prod(problem["..."]) * problem["n"] < 1 << 20
-
-
 _OPERANDS = "input: Float[... k], weight: Float[n k], bias: Float[n]?"
-_gemm = functools.partial(Op, independent=["..."], unsupported=_unsupported, prefer_reference=_dot_is_faster)
+_gemm = functools.partial(
+    Op,
+    independent=["..."],
+    unsupported=_unsupported,
+    prefer_reference=lambda p, platform: platform == "cuda" and dot_is_faster(p["n"], p["k"]),
+)
 
 _BIAS_ACTIVATION = Op(
     "bias_activation", "input: Float[... n], bias: Float[n]? -> Float[... n]", _bias_activation, independent=["..."]
@@ -96,7 +107,7 @@ _LINEAR_ADD_NORM = _gemm(
     _linear_add_norm,
     unfused=_linear_then_add_norm,
     unsupported=_norm_unsupported,
-    prefer_reference=_unfused_norm_is_faster,
+    prefer_reference=lambda p, platform: platform == "cuda" and not fuses_norm(math.prod(p["..."]), p["n"]),
 )
 
 

@@ -81,6 +81,15 @@ def level_scores(level):
 
 
 DROPOUT = {"dropout_rate": 0.25, "dropout_key": np.uint32([3, 4])}
+
+
+def rising_scores(d):
+    """Later keys score far higher than the first ones, for some queries, so the running maximum must follow."""
+    q, k, v = (d.floats(300, 1, 64) for _ in range(3))
+    q[:, 0, 0], k[:, 0, 0] = np.arange(300) % 40 - 4, np.arange(300) // 50 * 4
+    return Args(q, k, v, offsets([300]), max_seq_len_q=300)
+
+
 TILE_EDGES = [1, 15, 16, 17, 0, 31, 33, 63, 64, 65, 127, 128, 129, 257]
 
 SPECS = [
@@ -98,6 +107,7 @@ SPECS = [
             "large head size": cross([5, 9], [9, 4], 1, 1, 320, causal=True),
             "scores near -1e5": level_scores(-1e5),
             "scores near 1e4": level_scores(1e4),
+            "rising scores": rising_scores,
             "no keys": cross([4], [0], 1, 1, 64),
             "no sequences": cross([], [], 1, 1, 64),
         },
