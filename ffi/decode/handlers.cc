@@ -1,7 +1,7 @@
 #include "common/handler.h"
 #include "decode/attention.h"
 #include "decode/linear.h"
-#include "gemm/activation_name.h"
+#include "gemm/linear.h"
 
 namespace jax_ops {
 

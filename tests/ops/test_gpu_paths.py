@@ -1,0 +1,63 @@
+"""CUDA code that the contract does not reach on a Hopper GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_ops import _extension
+from jax_ops._core.extension import gpu_capability
+from jax_ops.ops import linear
+from tests.ops import test_contract as contract
+from tests.ops.cases import attention
+from tests.ops.cases.linear import ACTIVATIONS
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def as_sm80():
+    _extension.limit_capability(80)
+    yield
+    _extension.limit_capability(gpu_capability())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "spec, case", [pytest.param(s, c, id=f"{s.name}-{c}") for s in attention.SPECS for c in s.cases]
+)
+def test_attention_on_sm80(as_sm80, spec, case, dtype):
+    contract.test_equals_oracle(spec, case, dtype)
+    if case in spec.backward:
+        contract.test_backward_kernel_equals_float32_twin(spec, case, dtype)
+
+
+def in_one_pass(x, activation):
+    return linear._BIAS_ACTIVATION(x, None, activation=activation, implementation="kernel")
+
+
+def in_the_epilogue(x, activation):
+    if gpu_capability() != 90:
+        pytest.skip("needs a Hopper GPU")
+    return linear.linear(x, jnp.eye(32, dtype=x.dtype), activation=activation, implementation="kernel")
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("apply", [in_one_pass, in_the_epilogue])
+def test_gelu_of_every_value_is_exact_to_its_rounding(apply, dtype):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(-1, 32)
+    x = np.where(np.isfinite(x.astype(np.float32)), x, np.zeros_like(x))
+    expected, info = ACTIVATIONS["gelu"](x.astype(np.float64)), jnp.finfo(dtype)
+    spacing = float(info.eps) * 2 ** np.floor(np.log2(np.maximum(abs(expected), float(info.tiny))))
+    error = abs(np.asarray(apply(x, "gelu")).astype(np.float64) - expected)
+    assert (error <= 0.6 * spacing + 1e-9).all()
+
+
+@pytest.mark.parametrize("width", [7, 64])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu"])
+def test_bias_and_activation_pass(activation, dtype, width):
+    x, bias = (jax.random.normal(jax.random.key(len(shape)), shape, dtype) for shape in [(300, width), (width,)])
+    result = linear._BIAS_ACTIVATION(x, bias, activation=activation, implementation="kernel")
+    expected = ACTIVATIONS[activation](np.asarray(x, np.float64) + np.asarray(bias, np.float64))
+    contract.assert_close([result], [expected], 1e-6)
