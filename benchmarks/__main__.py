@@ -47,6 +47,7 @@ def main() -> int:
     arguments = parse_arguments()
     # The workers inherit these. They share the GPU's memory and the cores.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+    os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="1")  # or each worker compiles probes for CPU code that it never makes
     if arguments.smoke:
         os.environ.update(BENCHMARKS_SMOKE="1", JAX_PLATFORMS="cpu")
     from benchmarks.harness import rows, runner  # only now, because the sizes depend on the environment

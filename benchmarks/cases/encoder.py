@@ -29,10 +29,13 @@ def random_bert(encoder: Encoder) -> Any:
         "hidden_size": encoder.hidden,
         "num_attention_heads": encoder.heads,
         "intermediate_size": 4 * encoder.hidden,
-        "initializer_range": 0.03,
     }
-    model = Bert(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
-    return jax.tree.map(lambda weight: weight + rand(*weight.shape, scale=0.03) if weight.ndim == 1 else weight, model)
+
+    def fill(path: Any, weight: Any) -> jax.Array:
+        is_gain = weight.ndim == 1 and "weight" in jax.tree_util.keystr(path)
+        return 1 + rand(*weight.shape, scale=0.1) if is_gain else rand(*weight.shape, scale=0.03)
+
+    return jax.tree.map_with_path(fill, jax.eval_shape(lambda: Bert(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)))
 
 
 def _layers(encoder: Encoder, workload: Workload) -> Timer:

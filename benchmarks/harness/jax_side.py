@@ -1,7 +1,7 @@
 """Random data and timers for rows written in JAX."""
 
 import functools
-import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,19 +10,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.harness.timing import Run, Timer, calls_in_a_run, input_sets
+from benchmarks.harness.timing import DEVICE_LOOP, Run, Timer, calls_in_a_run, input_sets
 
-_seeds = itertools.count()
+# Arrays are cut from one pool of normal values, since compiling a generator for each shape takes most of a second.
+_POOL_SIZE = 2**21 - 9  # a prime, so that no two rows of an array are the same
+_rng = np.random.default_rng(0)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _normal(seed: int, scale: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
+@functools.cache
+def _pool(scale: float, dtype: Any) -> tuple[np.ndarray, jax.Array]:
+    values = (scale * _rng.standard_normal(2 * _POOL_SIZE, np.float32)).astype(dtype)
+    with jax.ensure_compile_time_eval():
+        return values, jax.device_put(values)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _tiled(pool: jax.Array, start: int, shape: tuple[int, ...]) -> jax.Array:
+    places = start + jax.lax.iota(jnp.uint32, math.prod(shape)) % _POOL_SIZE
+    return pool.at[places].get(mode="promise_in_bounds").reshape(shape)
 
 
 def rand(*shape: int, scale: float = 1.0, dtype: Any = jnp.bfloat16) -> jax.Array:
-    """Fresh normal values, made on the device."""
-    return _normal(next(_seeds), scale, shape, dtype)
+    """Fresh normal values. A large array is made on the device."""
+    (on_host, on_device), start, size = _pool(scale, dtype), int(_rng.integers(_POOL_SIZE)), math.prod(shape)
+    if size > _POOL_SIZE:
+        return _tiled(on_device, start, shape)
+    return jax.device_put(on_host[start : start + size].reshape(shape).copy())
 
 
 def offsets(lengths: Sequence[int]) -> jax.Array:
@@ -90,7 +103,7 @@ def op_timer(
 
     del args
     load()(1)
-    return Timer(load, calls, facts={**(facts or {}), **checked})
+    return Timer(load, calls, loop=DEVICE_LOOP, facts={**(facts or {}), **checked})
 
 
 def _many_calls(

@@ -5,13 +5,24 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.harness.sizes import sized
 
 Run = Callable[[int], None]  # starts the work that many times, then waits for the device
 
 L2_BYTES = 50 << 20
+
+
+class Loop(NamedTuple):
+    """The time is the median of `samples`, each of `runs` in a row. Work that takes long gets fewer of both."""
+
+    samples: int
+    runs: int
+
+
+MODEL_LOOP = Loop(7, 10)
+DEVICE_LOOP = Loop(3, 30)  # longer samples, because the wait for the first run and the last is no device time
 
 
 @dataclasses.dataclass
@@ -28,10 +39,12 @@ class Timer:
     load: Callable[[], Run]
     calls: int = 1
     baseline: Callable[[], Run] | None = None
+    loop: Loop = MODEL_LOOP
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def microseconds(self) -> float:
-        seconds = _median_seconds(self.load()) - (_median_seconds(self.baseline()) if self.baseline else 0)
+        seconds = _median_seconds(self.load(), self.loop)
+        seconds -= _median_seconds(self.baseline(), self.loop) if self.baseline else 0
         return round(seconds * 1e6 / self.calls, 1)
 
 
@@ -41,12 +54,11 @@ def _seconds(run: Run, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _median_seconds(run: Run) -> float:
-    """Seven samples of ten runs each; fewer where one run is so long that its start does not matter."""
+def _median_seconds(run: Run, loop: Loop) -> float:
     run(1)
-    estimate = _seconds(run, 2)
-    repeats, samples = max(1, min(10, int(0.12 / estimate))), 7 if estimate < 0.12 else 3
-    return statistics.median(_seconds(run, repeats) for _ in range(sized(samples, 1)))
+    fitting = int(0.12 / _seconds(run, 2))
+    samples, runs = (loop.samples, min(loop.runs, fitting)) if fitting else (3, 1)
+    return statistics.median(_seconds(run, runs) for _ in range(sized(samples, 1)))
 
 
 def input_sets(input_bytes: int) -> int:

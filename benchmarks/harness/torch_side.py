@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from benchmarks.harness.sizes import sized
-from benchmarks.harness.timing import Run, Timer, calls_in_a_run, input_sets
+from benchmarks.harness.timing import DEVICE_LOOP, Run, Timer, calls_in_a_run, input_sets
 
 DEVICE = sized("cuda", "cpu")
 
@@ -70,7 +70,7 @@ def op_timer(
         inputs = [make_args() for _ in range(sets)]
         return repeat(lambda: [function(*inputs[call % sets], *shared) for call in range(calls)])
 
-    return Timer(load, calls)
+    return Timer(load, calls, loop=DEVICE_LOOP)
 
 
 def release_memory() -> None:
