@@ -4,7 +4,7 @@ import functools
 
 import jax
 
-from jax_ops import _extension  # type: ignore[attr-defined]
+from jax_ops import _extension
 
 
 def target(name: str) -> str:

@@ -95,7 +95,7 @@ class _Job:
 
     @contextlib.contextmanager
     def _naming_lines(self) -> Iterator[None]:
-        from jax_ops.text.inputs import RecordError
+        from jax_ops.models.requests import RecordError
 
         try:
             yield

@@ -108,7 +108,7 @@ def _rows(lines: Lines, numbered: _Numbered, header: _Header, quotes: bool) -> I
     remedy = "if the file does not quote its fields, give --no-quotes"
     tabs_in_a_row = len(header.names) - 1 if header.dialect["delimiter"] == "\t" else -1
     try:
-        quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
         for cells in csv.reader(feed(), strict=True, quoting=quoting, **header.dialect):
             if tabs == {(False, tabs_in_a_row), (True, tabs_in_a_row)}:
                 raise lines.error(start, f"a quote joins this line to others that look like rows; {remedy}")

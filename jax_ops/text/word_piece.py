@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from jax_ops import _extension  # type: ignore[attr-defined]
+from jax_ops import _extension
 
 _MOST_SPELLINGS = 2**15  # every call hands all of them over
 

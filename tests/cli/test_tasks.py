@@ -1,7 +1,9 @@
 """The command on real, tiny checkpoints: it writes what the Python methods return."""
 
+import contextlib
 import csv
 import dataclasses
+import io
 import json
 import os
 import pty
@@ -20,6 +22,7 @@ from jax_ops.cli import loading, main
 
 ROOT = Path(__file__).parents[2]
 ENCODERS = ROOT / "tests/fixtures/encoders"
+GPT2 = ROOT / "tests/fixtures/decoders/gpt2"
 TEXTS = ["the cat sat", "", "a dog, a café\nand the rain"]
 PAIRS = [("who sat", "the cat sat on the mat"), ("what fell", "in the night the rain fell")]
 
@@ -41,6 +44,7 @@ def command(monkeypatch, tmp_path, capsys):
         assert status or [result.pop("id") for result in results] == [f"r{i}" for i in range(len(rows))]
         return results, loaded[-1] if loaded else None
 
+    run.loaded = loaded
     return run
 
 
@@ -70,6 +74,37 @@ def test_classify(command):
     results, model = command("classify", ENCODERS / "bert-classifier", ["text"], list(zip(TEXTS)))
     assert list(results[0]) == ["label", "probabilities"]
     assert results == [dataclasses.asdict(result) for result in model.classify(TEXTS)]
+
+
+def test_generate_takes_every_keyword_as_a_flag(command):
+    keywords = {"max_new_tokens": 5, "num_beams": 1, "temperature": 0.9, "top_k": 20, "top_p": 0.95, "seed": 3}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in keywords.items()]
+    results, model = command("generate", GPT2, ["prompt"], list(zip(TEXTS)), *flags)
+    assert list(results[0]) == ["text", "ids", "finish_reason"]
+    assert [(row["text"], row["ids"], row["finish_reason"]) for row in results] == [
+        (result.text, list(result.ids), result.finish_reason) for result in model.generate(TEXTS, **keywords)
+    ]
+
+
+def test_one_prompt_on_a_terminal_streams_bare_text(command, tmp_path):
+    class Screen(io.BytesIO):
+        def isatty(self):
+            return True
+
+        def write(self, piece):
+            pieces.append(bytes(piece).decode())
+            return len(piece)
+
+    (tmp_path / "prompt.txt").write_text("one two three\n")
+    pieces = []
+    with contextlib.redirect_stdout(io.TextIOWrapper(Screen(), "utf-8")):
+        assert main(["generate", str(GPT2), str(tmp_path / "prompt.txt"), "--max-new-tokens", "9"]) == 0
+    assert len(pieces) > 2 and "".join(pieces) == command.loaded[-1].generate("one two three", 9).text + "\n"
+
+
+def test_a_prompt_that_does_not_fit_is_named_by_its_line(command):
+    command("generate", GPT2, ["prompt"], [["short"], ["long " * 5000]], "--max-new-tokens", "5")
+    assert "in.csv, line 3: the record has 25000 tokens" in command.stderr and command.stderr.count("\n") == 1
 
 
 def test_what_the_model_refuses_is_one_line_in_the_commands_terms(command):
