@@ -15,7 +15,7 @@ import jax_ops
 from benchmarks.harness import Row, Timer
 from benchmarks.harness.jax_side import call_timer, rand, repeat
 from benchmarks.harness.sizes import sized
-from benchmarks.harness.timing import Run
+from benchmarks.harness.timing import DEVICE_LOOP, Run
 
 LENGTHS = sized([37, 90, 141, 200, 263, 384, 515, 770] * 8, [3, 8])
 KV_HEADS, GROUP, SIZE = sized((2, 16, 128), (1, 2, 8))  # ChatGLM2's, the model that these ops were first made for
@@ -113,4 +113,4 @@ def _timer(name: str, implementation: str | None) -> Timer:
     facts |= {"members": len(LENGTHS)} if case.unequal else {}
     facts |= call_timer(function, *args, twin=twin, tolerance=2**-6).facts if implementation == "kernel" else {}
     load()(1)
-    return Timer(load, steps * calls_in_step, facts=facts)
+    return Timer(load, steps * calls_in_step, loop=DEVICE_LOOP, facts=facts)

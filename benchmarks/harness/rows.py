@@ -10,6 +10,9 @@ from fnmatch import fnmatchcase
 from benchmarks import cases, compare
 from benchmarks.harness.timing import Timer
 
+# Whole models take longest to compile. The table of ops is last, as it is the one to lose if time runs out.
+_TURNS = {"train": 0, "generate": 1, "encoder": 2, "op": 4}
+
 
 class Row:
     """One side of one case. `prepare(*args, **kwargs)` runs in a worker: it compiles, checks and warms up."""
@@ -71,5 +74,9 @@ def select(addresses: Sequence[Address], patterns: Sequence[str], skip: Sequence
         is_weak = address.who not in compare.needed(address.case)
         if matches(wanted) and not matches(unwanted) and not (strong and is_weak):
             by_case.setdefault(address.case, []).append(address)
-    ordered = sorted(by_case.values(), key=lambda sides: not any("compiled" in side.who for side in sides))
-    return [address for sides in ordered for address in sides]
+    return [address for sides in sorted(by_case.values(), key=_turn) for address in sides]
+
+
+def _turn(sides: Sequence[Address]) -> tuple[int, bool]:
+    area, has_torch_compile = sides[0].case.partition("/")[0], any("compiled" in side.who for side in sides)
+    return _TURNS.get(area, 2 if has_torch_compile else 3), not has_torch_compile

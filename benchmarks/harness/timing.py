@@ -19,10 +19,11 @@ class Loop(NamedTuple):
 
     samples: int
     runs: int
+    device_only: bool  # subtracts a lone run, and with it the first dispatch and the last wait
 
 
-MODEL_LOOP = Loop(7, 10)
-DEVICE_LOOP = Loop(3, 30)  # longer samples, because the wait for the first run and the last is no device time
+MODEL_LOOP = Loop(7, 10, device_only=False)
+DEVICE_LOOP = Loop(3, 12, device_only=True)
 
 
 @dataclasses.dataclass
@@ -48,17 +49,19 @@ class Timer:
         return round(seconds * 1e6 / self.calls, 1)
 
 
-def _seconds(run: Run, repeats: int) -> float:
+def _seconds(run: Run, times: int) -> float:
     start = time.perf_counter()
-    run(repeats)
-    return (time.perf_counter() - start) / repeats
+    run(times)
+    return time.perf_counter() - start
 
 
 def _median_seconds(run: Run, loop: Loop) -> float:
     run(1)
-    fitting = int(0.12 / _seconds(run, 2))
+    fitting = int(0.24 / _seconds(run, 2))
     samples, runs = (loop.samples, min(loop.runs, fitting)) if fitting else (3, 1)
-    return statistics.median(_seconds(run, runs) for _ in range(sized(samples, 1)))
+    median = lambda times: statistics.median(_seconds(run, times) for _ in range(sized(samples, 1)))
+    # A smoke run is too short and too noisy for a difference.
+    return (median(runs + 1) - median(1) if sized(loop.device_only, False) else median(runs)) / runs
 
 
 def input_sets(input_bytes: int) -> int:

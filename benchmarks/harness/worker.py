@@ -66,7 +66,8 @@ def _serve(pipe: Connection, kernels: bool) -> None:
                 timers[address] = address.row().prepare()
                 result = {"prepare_s": round(time.perf_counter() - start, 1)}
             else:
-                result = _measure(timers.pop(address), kernels and not address.is_torch)
+                result = _measure(timers.pop(address), kernels and address.who == "jax_ops")
+                result["measure_s"] = round(time.perf_counter() - start, 1)
         except Exception as error:
             traceback.print_exc(limit=-4)
             text = f"{type(error).__name__}: {error}"
