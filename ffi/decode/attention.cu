@@ -236,6 +236,7 @@ __device__ void Prepare(const DecodeView<T>& p, const Task& task, int size, floa
                    "l"(p.values + at + d));
     }
   }
+  AwaitPredecessor();
   const int half = CeilDiv(size, 2), rows = task.heads + 2 * p.has_new_token();
   for (int i = threadIdx.x; i < rows * half; i += blockDim.x) {
     const int row = i / half, low = i % half, high = min(low + half, size - 1);
@@ -259,6 +260,7 @@ __device__ void Prepare(const DecodeView<T>& p, const Task& task, int size, floa
 template <class T, int kSize>
 __global__ void __launch_bounds__(12 * 32) AttendToSplit(DecodeView<T> p, Splits splits) {
   extern __shared__ float queries[];  // [heads, D], then the records [heads, warps, D + 2]
+  AdmitSuccessor();
   const int size = kSize == kAnySize ? p.size : kSize, warps = blockDim.x / 32;
   const unsigned tiles = CeilDiv(p.group, kHeads), tile = blockIdx.x % tiles, pair = blockIdx.x / tiles;
   const int split = pair / p.kv_heads % splits.most;
@@ -300,6 +302,8 @@ __global__ void __launch_bounds__(12 * 32) AttendToSplit(DecodeView<T> p, Splits
 // A block finishes blockDim.x / lanes heads.
 template <class T>
 __global__ void __launch_bounds__(kMostThreads) MergeSplits(DecodeView<T> p, Splits splits, unsigned lanes) {
+  AdmitSuccessor();
+  AwaitPredecessor();
   const unsigned row = blockIdx.x * (kMostThreads / lanes) + threadIdx.x / lanes;
   if (row >= p.batch * p.heads) return;
   const int length = p.Length(row / p.heads), count = CeilDiv(length, splits.Span(length));

@@ -1,9 +1,20 @@
+#include <cmath>
+
 #include "common/handler.h"
 #include "decode/attention.h"
 #include "decode/linear.h"
 #include "gemm/linear.h"
 
 namespace jax_ops {
+namespace {
+
+StepLinear Activated(StepLinear op, const Call& call) {
+  op.gated = call.text("activation") == "swiglu";
+  op.activation = op.gated ? Activation::kNone : ActivationNamed(call.text("activation"));
+  return op;
+}
+
+}  // namespace
 
 JAX_OPS_HANDLER(decode_attention) {
   const auto [q, keys, values, lengths, slopes] = call.operands<5>();
@@ -20,10 +31,62 @@ JAX_OPS_HANDLER(step_attention) {
 
 JAX_OPS_HANDLER(step_linear) {
   const auto [input, weight, bias, norm_weight, norm_bias, residual] = call.operands<6>();
-  const bool gated = call.text("activation") == "swiglu";
-  const Activation activation = gated ? Activation::kNone : ActivationNamed(call.text("activation"));
-  Run(device, StepLinear{input, weight, bias, norm_weight, norm_bias, residual, call.result(),
-                         call.real("epsilon"), activation, gated});
+  Run(device,
+      Activated({input, weight, bias, norm_weight, norm_bias, residual, call.result(), call.real("epsilon")},
+                call));
+}
+
+JAX_OPS_HANDLER(step_layers) {
+  // The lists, in the order of the signature. Each weight is followed by its bias.
+  enum Part { kKeys, kValues, kAttentionNorm, kQkv = 4, kOut = 6, kMlpNorm = 8, kUp = 10, kDown = 12 };
+  const std::vector<Tensor>&operands = call.operand_list, &results = call.result_list;
+  const Tensor &lengths = operands[1], &slopes = operands[2], &rotation = operands[3], &out = results[0];
+  const int layers = results.size() / 2;
+  const int64_t rows = out.dim(0), heads = call.integer("H"), size = call.integer("D");
+  const int64_t qkv_shape[] = {rows, heads + 2 * call.integer("G"), size},
+                context_shape[] = {rows, heads, size};
+  const int64_t qkv_rows[] = {rows, qkv_shape[1] * size}, context_rows[] = {rows, heads * size};
+  const int64_t wide_shape[] = {rows, call.integer("I")};
+
+  Tensor records = call.workspace;
+  int64_t spare_bytes[] = {records.bytes()};
+  records.shape = spare_bytes;
+  const auto take = [&](std::span<const int64_t> shape) {
+    const Tensor taken{records.data, out.type, out.element_bytes, shape};
+    const int64_t bytes = CeilDiv(taken.bytes(), 256) * 256;
+    records.data = records.as<char>() + bytes, spare_bytes[0] -= bytes;
+    return taken;
+  };
+  const auto reshaped = [](Tensor tensor, std::span<const int64_t> shape) {
+    return tensor.shape = shape, tensor;
+  };
+  const Tensor qkv = take(qkv_shape), context = take(context_shape), wide = take(wide_shape);
+
+  Device chained = device;
+  if constexpr (std::is_same_v<Device, Cuda>) chained.chained = true;
+  const float epsilon = call.real("epsilon"), scale = 1 / std::sqrt(static_cast<float>(size));
+  for (int layer = 0; layer < layers; ++layer) {
+    const auto part = [&](int which) { return operands[4 + which * layers + layer]; };
+    const auto after_norm = [&](const Tensor& input, Part norm, Part matrix, const Tensor& result,
+                                const Tensor& upcoming) {
+      return StepLinear{input,   part(matrix), part(matrix + 1), part(norm), part(norm + 1),
+                        {},      result,       epsilon,          {},         false,
+                        upcoming};
+    };
+    const auto onto = [&](const Tensor& residual, const Tensor& input, Part matrix, const Tensor& upcoming) {
+      return StepLinear{input, part(matrix), part(matrix + 1), {}, {}, residual, out, epsilon,
+                        {},    false,        upcoming};
+    };
+    const Tensor hidden = layer == 0 ? operands[0] : out;
+    const Tensor next_qkv = layer + 1 < layers ? operands[4 + kQkv * layers + layer + 1] : Tensor{};
+    Run(layer == 0 ? device : chained,
+        after_norm(hidden, kAttentionNorm, kQkv, reshaped(qkv, qkv_rows), part(kOut)));
+    Run(chained, DecodeAttention{qkv, results[1 + layer], results[1 + layers + layer], lengths, slopes,
+                                 rotation, context, records, scale});
+    Run(chained, onto(hidden, reshaped(context, context_rows), kOut, part(kUp)));
+    Run(chained, Activated(after_norm(out, kMlpNorm, kUp, wide, part(kDown)), call));
+    Run(chained, onto(out, wide, kDown, next_qkv));
+  }
 }
 
 }  // namespace jax_ops

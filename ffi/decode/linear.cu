@@ -17,6 +17,7 @@ namespace {
 
 constexpr int kRows = 16;
 constexpr int kMostTiles = 12;
+constexpr int64_t kMostUpcomingBytes = 8 << 20;
 
 template <class T>
 struct Params {
@@ -26,12 +27,29 @@ struct Params {
   float epsilon;
   Activation activation;
   bool gated;
+  const char* upcoming;
+  int upcoming_bytes;
 
   // Slots number the weight's rows so that a gate and its value are neighbours, and meet in one lane.
   __device__ int64_t WeightRow(int slot) const {
     return (slot & gated) * columns + min(slot >> gated, columns - 1);
   }
 };
+
+// Each warp of the grid asks for its share.
+template <class T>
+__device__ void PrefetchUpcoming(const Params<T>& p) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kPiece = 4096;
+  if (threadIdx.x % 32 > 0) return;
+#pragma unroll 1
+  for (int64_t at = int64_t{threadIdx.x / 32 * gridDim.x + blockIdx.x} * kPiece; at < p.upcoming_bytes;
+       at += int64_t{gridDim.x} * (blockDim.x / 32) * kPiece) {
+    const int bytes = min(kPiece, p.upcoming_bytes - static_cast<int>(at));
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.upcoming + at), "r"(bytes));
+  }
+#endif
+}
 
 // Sums for a row's statistics. They are taken from its first value, which keeps the variance's digits.
 struct Moments {
@@ -98,19 +116,7 @@ __global__ void __launch_bounds__(32 * kWarps, 24 / kWarps) Project(const __grid
   const auto input_row = [&](int half) { return p.input + int64_t{first_row + r + 8 * half} * p.inner; };
 
   Pack<T, 8> inputs[kSteps][2], gains[kSteps], shifts[kSteps];
-  const auto load_span = [&](int start) {
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int k = start + step * kStride + own_k;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        inputs[step][half] = LoadIf<8>(k < p.inner && has_row(half), input_row(half) + k);
-      }
-      if constexpr (kNorm) {
-        gains[step] = LoadIf<8>(k < p.inner, p.norm_weight + k);
-        shifts[step] = LoadIf<8>(k < p.inner && p.norm_bias, p.norm_bias + k);
-      }
-    }
+  const auto load_weights = [&](int start) {
 #pragma unroll 1
     for (int tile = 0; tile < p.tiles; ++tile) {
       const T* row = p.weight + p.WeightRow(first_slot + 8 * tile + r) * p.inner;
@@ -122,10 +128,27 @@ __global__ void __launch_bounds__(32 * kWarps, 24 / kWarps) Project(const __grid
       }
     }
     CommitCopies();
+#pragma unroll
+    for (int step = 0; kNorm && step < kSteps; ++step) {
+      const int k = start + step * kStride + own_k;
+      gains[step] = LoadIf<8>(k < p.inner, p.norm_weight + k);
+      shifts[step] = LoadIf<8>(k < p.inner && p.norm_bias, p.norm_bias + k);
+    }
   };
+  const auto load_inputs = [&](int start) {
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      const int k = start + i / 2 * kStride + own_k;
+      inputs[i / 2][i % 2] = LoadIf<8>(k < p.inner && has_row(i % 2), input_row(i % 2) + k);
+    }
+  };
+  AdmitSuccessor();
+  load_weights(0);
+  PrefetchUpcoming(p);
+  AwaitPredecessor();
+  load_inputs(0);
   const Pack<T, 2> origins[] = {LoadIf<1>(kNorm && p.norm_bias && has_row(0), input_row(0)),
                                 LoadIf<1>(kNorm && p.norm_bias && has_row(1), input_row(1))};
-  load_span(0);
 
   // In the end, two warps finish a tile at a time.
   constexpr int kTurns = CeilDiv(kMostTiles, kWarps / 2);
@@ -172,7 +195,7 @@ __global__ void __launch_bounds__(32 * kWarps, 24 / kWarps) Project(const __grid
 
 #pragma unroll 1
   for (int start = 0; start < p.inner; start += kSpan) {
-    if (start > 0) load_span(start);
+    if (start > 0) load_weights(start), load_inputs(start);
 #pragma unroll
     for (int half = 0; kNorm && half < 2; ++half) {
       if (!has_row(half)) break;
@@ -232,7 +255,7 @@ void LaunchProject(const Cuda& cuda, Params<T> p) {
 
 void Run(const Cuda& cuda, const StepLinear& op) {
   Require(op.input.dim(-1) > 0 && op.input.dim(-1) % 8 == 0 && op.input.aligned() && op.weight.aligned() &&
-              op.norm_weight.aligned() && op.norm_bias.aligned(),
+              op.norm_weight.aligned() && op.norm_bias.aligned() && op.upcoming.aligned(),
           "rows must be aligned to 16 bytes");
   DispatchHalf(op.input, [&]<class T> {
     const Params<T> p{op.input.as<T>(),
@@ -248,7 +271,9 @@ void Run(const Cuda& cuda, const StepLinear& op) {
                       0,
                       op.epsilon,
                       op.activation,
-                      op.gated};
+                      op.gated,
+                      static_cast<const char*>(op.upcoming.data),
+                      static_cast<int>(std::min(op.upcoming.bytes(), kMostUpcomingBytes))};
     if (op.norm_weight) return LaunchProject<T, true, 2, 12>(cuda, p);
     p.inner <= 768 ? LaunchProject<T, false, 2, 12>(cuda, p) : LaunchProject<T, false, 6, 16>(cuda, p);
   });

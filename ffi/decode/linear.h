@@ -12,7 +12,8 @@ struct StepLinear {
   Tensor residual, out;
   float epsilon;
   Activation activation;
-  bool gated;  // SwiGLU in place of the activation: the weight's first half holds the gates
+  bool gated;       // SwiGLU in place of the activation: the weight's first half holds the gates
+  Tensor upcoming;  // a weight that a later kernel reads, to be fetched into the L2 cache meanwhile
 };
 
 void Run(const Cpu& cpu, const StepLinear& op);

@@ -106,7 +106,8 @@ def is_tied(config: DecoderConfig, weights: Weights) -> bool:
     if not config.tied or OUTPUT not in weights:
         return config.tied
     names, shape = (LAYOUTS[config.model_type].base["tokens"], OUTPUT), (config.vocab_size, config.hidden_size)
-    return np.array_equal(*(weights.take(name, shape, np.float32) for name in names))
+    embeddings, output = (weights.take(name, shape, np.float32) for name in names)
+    return np.array_equal(embeddings, output)
 
 
 def fill(model: nnx.Module, config: DecoderConfig, weights: Weights) -> None:

@@ -152,7 +152,7 @@ def _rope_frequencies(config: Mapping[str, Any], head_size: int) -> tuple[float,
             raise ValueError(f"the RoPE option {key} must be a positive number, got {value!r}")
         return rope[key]
 
-    frequencies = 1 / np.float32(number("rope_theta") ** (np.arange(0, head_size, 2) / head_size))
+    frequencies = 1 / (number("rope_theta") ** (np.arange(0, head_size, 2) / head_size)).astype(np.float32)
     kind = read_choice(rope, "rope_type", "default", ("default", "linear", "llama3"))
     if kind == "linear":
         frequencies /= number("factor")
@@ -160,7 +160,7 @@ def _rope_frequencies(config: Mapping[str, Any], head_size: int) -> tuple[float,
         turns = frequencies * number("original_max_position_embeddings") / (2 * math.pi)
         bounds = [number("low_freq_factor"), number("high_freq_factor")]
         frequencies = frequencies * np.interp(turns, bounds, [1 / number("factor"), 1])
-    return tuple(np.asarray(frequencies).tolist())
+    return tuple(frequencies.tolist())
 
 
 _TOKEN_KEYS = ("eos_token_id", "bos_token_id")

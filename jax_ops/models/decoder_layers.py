@@ -1,6 +1,5 @@
 """The parts of a decoder. Each computes in the type of its input, whatever type its weights have."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,10 +11,8 @@ from jax_ops.models.bert_layers import Initializer
 from jax_ops.models.decoder_config import DecoderConfig
 from jax_ops.ops.alibi import alibi_slopes
 from jax_ops.ops.packed import take_rows
+from jax_ops.ops.step_layers import Attend, Cache, LayerWeights, run_layers, step_layers
 from jax_ops.ops.step_linear import normalize, step_linear
-
-# From a layer's fused projection [T, H + 2G, D] and its cache, to the context [T, H, D] and the new cache.
-Attend = Callable[[jax.Array, Any], tuple[jax.Array, Any]]
 
 
 def rotation(config: DecoderConfig, positions: jax.Array) -> jax.Array | None:
@@ -51,41 +48,24 @@ class Norm(Affine):
     def __call__(self, x: jax.Array) -> jax.Array:
         return normalize(x, *self.operands(x.dtype), self.epsilon)
 
-    def as_prologue(self, dtype: Any) -> dict[str, Any]:
-        """The keywords that make `step_linear` apply this norm first."""
-        weight, bias = self.operands(dtype)
-        return {"norm_weight": weight, "norm_bias": bias, "epsilon": self.epsilon}
-
 
 class Layer(nnx.Module):
-    """In a decoding step this is five kernels: four linear layers and attention."""
-
     def __init__(self, config: DecoderConfig, new: Initializer) -> None:
-        size, wide, self.activation = config.hidden_size, config.intermediate_size, config.activation
-        heads, self.head_size = config.num_heads, config.head_size
+        size, wide, heads = config.hidden_size, config.intermediate_size, config.num_heads
         self.attention_norm, self.mlp_norm = Norm(config, new), Norm(config, new)
         self.qkv = Affine(
-            new.normal((heads + 2 * config.num_kv_heads) * self.head_size, size), config.attention_bias, new
+            new.normal((heads + 2 * config.num_kv_heads) * config.head_size, size), config.attention_bias, new
         )
-        self.attention_out = Affine(new.normal(size, heads * self.head_size), config.attention_bias, new)
-        self.up = Affine(new.normal(2 * wide if self.activation == "swiglu" else wide, size), config.mlp_bias, new)
+        self.attention_out = Affine(new.normal(size, heads * config.head_size), config.attention_bias, new)
+        self.up = Affine(new.normal(2 * wide if config.activation == "swiglu" else wide, size), config.mlp_bias, new)
         self.down = Affine(new.normal(size, wide), config.mlp_bias, new)
 
-    def __call__(
-        self, x: jax.Array, attend: Attend, cache: Any, implementation: Implementation
-    ) -> tuple[jax.Array, Any]:
-        def project(linear: Affine, input: jax.Array, **fused: Any) -> jax.Array:
-            return step_linear(input, *linear.operands(x.dtype), **fused, implementation=implementation)
-
-        qkv = project(self.qkv, x, **self.attention_norm.as_prologue(x.dtype))
-        context, cache = attend(qkv.reshape(len(x), qkv.shape[1] // self.head_size, self.head_size), cache)
-        x = project(self.attention_out, jax.lax.collapse(context, 1), residual=x)
-        wide = project(self.up, x, **self.mlp_norm.as_prologue(x.dtype), activation=self.activation)
-        return project(self.down, wide, residual=x), cache
+    def operands(self, dtype: Any) -> LayerWeights:
+        return LayerWeights(*(getattr(self, part).operands(dtype) for part in LayerWeights._fields))
 
 
 class Network(nnx.Module):
-    """A decoder's weights, and the three stages that every way to run it shares."""
+    """A decoder's weights, and the stages that the ways to run it share."""
 
     def __init__(self, config: DecoderConfig, dtype: Any, new: Initializer) -> None:
         self.config, self.dtype, size = config, dtype, config.hidden_size
@@ -110,12 +90,25 @@ class Network(nnx.Module):
     def _layers(
         self, x: jax.Array, attend: Attend, caches: list[Any], implementation: Implementation
     ) -> tuple[jax.Array, list[Any]]:
-        caches = list(caches)
-        for i, layer in enumerate(self.layers):
-            x, caches[i] = layer(x, attend, caches[i], implementation)
-        return x, caches
+        layers, how = self._layer_arguments(implementation)
+        return run_layers(x, layers, attend, caches, head_size=self.config.head_size, **how)
+
+    def _step(
+        self, tokens: jax.Array, lengths: jax.Array, caches: list[Cache], implementation: Implementation
+    ) -> tuple[jax.Array, list[Cache]]:
+        """The logits after one more token a row, which `lengths` counts, and the caches with it."""
+        layers, how = self._layer_arguments(implementation)
+        x, turn = self._embed(tokens, lengths - 1), rotation(self.config, lengths - 1)
+        x, caches = step_layers(x, layers, caches, lengths, alibi_slopes=slopes(self.config), rotation=turn, **how)
+        return self._logits(x, implementation), caches
+
+    def _layer_arguments(self, implementation: Implementation) -> tuple[list[LayerWeights], dict[str, Any]]:
+        how = {"epsilon": self.config.epsilon, "activation": self.config.activation, "implementation": implementation}
+        return [layer.operands(self.dtype) for layer in self.layers], how
 
     def _logits(self, x: jax.Array, implementation: Implementation, *, normed: bool = False) -> jax.Array:
         matrix = (self.tokens if self.output is None else self.output)[...].astype(x.dtype)
-        norm = {} if normed else self.final_norm.as_prologue(x.dtype)
-        return step_linear(x, matrix, **norm, implementation=implementation)
+        gain, shift = (None, None) if normed else self.final_norm.operands(x.dtype)
+        return step_linear(
+            x, matrix, norm_weight=gain, norm_bias=shift, epsilon=self.config.epsilon, implementation=implementation
+        )

@@ -13,11 +13,10 @@ from jax_ops.models.search import Progress, Prompts, Search
 from jax_ops.ops.attention import varlen_attention
 from jax_ops.ops.cache import kv_append
 from jax_ops.ops.contexts import find_context_dups, uncompact_outputs
-from jax_ops.ops.decode import rotate, step_attention
+from jax_ops.ops.decode import rotate
 from jax_ops.ops.packed import locate_rows, take_rows
 from jax_ops.ops.ragged import jagged_to_padded_dense, padded_dense_to_jagged
-
-Cache = tuple[jax.Array, jax.Array]  # one layer's keys and values
+from jax_ops.ops.step_layers import Cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,15 +119,9 @@ def advance(
 
 
 def _step(network: Network, search: Search, prompts: Prompts, implementation: Implementation, state: State) -> State:
-    config, progress, positions = network.config, state.progress, state.progress.lengths - 1
-    how = {"rotation": rotation(config, positions), "alibi_slopes": slopes(config), "implementation": implementation}
-
-    def attend(qkv: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-        context, keys, values = step_attention(qkv, *cache, progress.lengths, **how)  # type: ignore[arg-type]
-        return context, (keys, values)
-
-    hidden, caches = network._layers(network._embed(progress.tokens, positions), attend, state.caches, implementation)
-    next_progress, parents = search.extend(prompts, progress, network._logits(hidden, implementation))
+    progress = state.progress
+    logits, caches = network._step(progress.tokens, progress.lengths, state.caches, implementation)
+    next_progress, parents = search.extend(prompts, progress, logits)
     if parents is None:
         return State(next_progress, caches)
 

@@ -39,14 +39,14 @@ def _faults(q: Any, k: Any, v: Any, lengths: Any, *_: Any, **attrs: Any) -> Iter
     yield lengths_outside("lengths", lengths, "the cache's capacity", k.shape[1])
 
 
-def _workspace(problem: Problem, platform: str) -> int:
+def split_records_bytes(problem: Problem, platform: str) -> int:
     """A float32 record for each head and split. The kernel makes as many splits as there is room for."""
     pairs = max(1, problem["B"] * problem["G"])
     splits = min(-(-problem["S"] // _SHORTEST_SPLIT), _MOST_SPLITS, _MOST_BLOCKS // pairs)
     return 4 * problem["B"] * problem["H"] * splits * (problem["D"] + 2) if platform == "cuda" and splits > 1 else 0
 
 
-def _unsupported(problem: Problem, platform: str) -> str | None:
+def head_size_obstacle(problem: Problem, platform: str) -> str | None:
     too_large = platform == "cuda" and problem["D"] > _LARGEST_CUDA_HEAD
     return f"head size {problem['D']} is over {_LARGEST_CUDA_HEAD}" if too_large else None
 
@@ -59,8 +59,8 @@ _DECODE_ATTENTION = Op(
     independent=["B", "H G"],
     check=lambda problem: check_head_groups("decode_attention", problem["H"], problem["G"]),
     faults=_faults,
-    workspace=_workspace,
-    unsupported=_unsupported,
+    workspace=split_records_bytes,
+    unsupported=head_size_obstacle,
 )
 
 
@@ -113,8 +113,8 @@ _STEP_ATTENTION = Op(
     aliases={"k_cache": 1, "v_cache": 2},
     check=lambda problem: check_head_groups("step_attention", problem["H"], problem["G"]),
     faults=_faults,
-    workspace=_workspace,
-    unsupported=_unsupported,
+    workspace=split_records_bytes,
+    unsupported=head_size_obstacle,
 )
 
 

@@ -54,16 +54,21 @@ def _check(problem: Problem) -> None:
         raise ValueError("step_linear: a residual goes with neither a norm nor an activation")
 
 
-def _unsupported(problem: Problem, platform: str) -> str | None:
-    fits = platform != "cuda" or (problem["Float"].itemsize == 2 and problem["k"] % 8 == 0 < problem["k"])
+def step_linear_obstacle(platform: str, dtype: np.dtype, inner: int) -> str | None:
+    fits = platform != "cuda" or (dtype.itemsize == 2 and inner > 0 and inner % 8 == 0)
     return None if fits else "the CUDA kernel takes 16-bit floats, in rows of a multiple of 8"
+
+
+def general_linear_is_faster(rows: int, height: int, inner: int) -> bool:
+    """On a GPU, for a weight `[height, inner]`."""
+    return rows > _MOST_ROWS or (rows - 1) // _TILE_ROWS * height * inner > _MOST_REREAD_ELEMENTS
 
 
 def _steps_are_faster(problem: Problem, platform: str) -> bool:
     rows = math.prod(problem["..."])
     if platform != "cuda":  # where launches cost nothing, and the gate has no vector code
         return rows > _TILE_ROWS or problem["activation"] == "swiglu"
-    return rows > _MOST_ROWS or (rows - 1) // _TILE_ROWS * problem["w"] * problem["k"] > _MOST_REREAD_ELEMENTS
+    return general_linear_is_faster(rows, problem["w"], problem["k"])
 
 
 _STEP_LINEAR = Op(
@@ -74,7 +79,7 @@ _STEP_LINEAR = Op(
     independent=["..."],
     check=_check,
     unfused=_project_in_steps,
-    unsupported=_unsupported,
+    unsupported=lambda problem, platform: step_linear_obstacle(platform, problem["Float"], problem["k"]),
     prefer_reference=_steps_are_faster,
 )
 

@@ -46,11 +46,14 @@ class DecoderModel(TextModel):
         *,
         on_text: Callable[[str], Any] | None = None,
     ) -> Any:
+        """A `Generation` that continues each prompt: a string, or a list of chat messages.
+
+        Temperature 0 is greedy, or beam search with `num_beams` over 1; a higher one samples, and `seed` repeats the
+        result. `on_text` gets the text of a single prompt piece by piece. docs/generation.md has the details.
+        """
         settings = Settings(max_new_tokens, num_beams, temperature, top_k, top_p, seed)
-        if isinstance(prompts, list | tuple) and prompts and isinstance(prompts[0], Mapping):
-            records, lone = [prompts], True
-        else:
-            records, lone = as_records("prompts", prompts)
+        is_chat = isinstance(prompts, list | tuple) and prompts and isinstance(prompts[0], Mapping)
+        records, lone = ([prompts], True) if is_chat else as_records("prompts", prompts)
         encoded = list(self._encode(records))  # every prompt is checked before the first one runs
         if on_text is None:
             results = [self._generation(*pair) for pair in self._run(encoded, settings)]

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from jax_ops import Ragged
-from jax_ops.models import decoding
+from jax_ops.models import Llama, decoding
 from jax_ops.models.generation import Generator, Settings
 from jax_ops.models.search import Prompts
-from tests.fixtures.decoder_files import FAMILIES, NEW_TOKENS, column, module
+from tests.fixtures.decoder_files import FAMILIES, FOLDER, NEW_TOKENS, column, module
 
 
 @pytest.fixture
@@ -58,14 +58,17 @@ def test_equal_prompts_are_prefilled_once(monkeypatch):
     assert new_ids[0] == new_ids[2] == new_ids[3]
 
 
-@pytest.mark.parametrize("where", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_a_greedy_step_runs_our_kernels_and_copies_no_cache(calls, where):
-    module("llama").generate(column("llama", "ids"), NEW_TOKENS)
+@pytest.mark.parametrize(
+    "dtype, handler",
+    [("float32", "step_attention"), pytest.param("bfloat16", "step_layers", marks=pytest.mark.gpu)],
+)
+def test_a_greedy_step_runs_our_kernels_and_copies_no_cache(calls, dtype, handler):
+    Llama.from_pretrained(FOLDER / "llama", dtype=dtype).generate(column("llama", "ids"), NEW_TOKENS)
     [(arguments, state)] = calls
     program = decoding.advance.lower(*arguments[:4], state, np.int32(1)).compile().as_text()
     shape = ",".join(map(str, state.caches[0][0].shape))
-    assert set(re.findall(rf"= f32\[{shape}\]\S* ([\w-]+)\(", program)) <= {"parameter", "get-tuple-element"}
-    assert len(re.findall(r'custom_call_target="jax_ops_step_attention', program)) == 2
+    assert set(re.findall(rf"= \w+\[{shape}\]\S* ([\w-]+)\(", program)) == {"parameter", "get-tuple-element"}
+    assert f'custom_call_target="jax_ops_{handler}' in program
 
 
 @pytest.mark.parametrize("limit", [100, 1024, 8192, 131072])

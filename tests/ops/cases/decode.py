@@ -4,6 +4,7 @@ import numpy as np
 
 import jax_ops
 from jax_ops.ops.decode import step_attention
+from jax_ops.ops.step_layers import LayerWeights, step_layers
 from jax_ops.ops.step_linear import step_linear
 from tests.ops.cases.attention import attention_oracle, slopes
 from tests.ops.spec import Args, Spec, offsets
@@ -34,12 +35,22 @@ def cached(lengths, capacity, heads, kv_heads, size, alibi=False, **how):
     return case
 
 
+def old_caches(d, lengths, *shape):
+    return tuple(d.padded([n - 1 for n in lengths], *shape) for _ in range(2))
+
+
+def turns(d, rows, size):
+    angles = d.rng.uniform(0, 7, (rows, size // 2))
+    return np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
+
+
 def stepped(lengths, capacity, heads, kv_heads, size, alibi=False, rope=False):
     def case(d):
         qkv = d.floats(len(lengths), heads + 2 * kv_heads, size)
-        caches = (d.padded([n - 1 for n in lengths], capacity, kv_heads, size) for _ in range(2))
-        angles = d.rng.uniform(0, 7, (len(lengths), size // 2))
-        rotation = np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32) if rope else None
+        caches, rotation = (
+            old_caches(d, lengths, capacity, kv_heads, size),
+            turns(d, len(lengths), size) if rope else None,
+        )
         return Args(qkv, *caches, np.int32(lengths), rotation=rotation, **slopes(d, heads, alibi))
 
     return case
@@ -89,6 +100,41 @@ def layer(rows, inner, columns, norm=None, activation="none", bias=True, residua
     return case
 
 
+def layers_oracle(x, layers, caches, lengths, epsilon, activation, **how):
+    new_caches = []
+    for weights, cache in zip(layers, caches, strict=True):
+        qkv = linear_oracle(x, *weights.qkv, *weights.attention_norm, None, "none")
+        context, *cache = step_oracle(qkv.reshape(len(x), -1, cache[0].shape[3]), *cache, lengths, **how)
+        x = linear_oracle(context.reshape(len(x), -1), *weights.attention_out, None, None, x, "none")
+        wide = linear_oracle(x, *weights.up, *weights.mlp_norm, None, activation)
+        x = linear_oracle(wide, *weights.down, None, None, x, "none")
+        new_caches.append(cache)
+    return x, new_caches
+
+
+def stack(depth, width, inner, activation, lengths, capacity, heads, kv_heads, size):
+    """Like Llama with "swiglu", and otherwise like BLOOM."""
+
+    def case(d):
+        llama = activation == "swiglu"
+        pair = lambda *shape, **how: (d.floats(*shape, **how), None if llama else d.floats(shape[0], scale=0.2))
+        norm, matrix = lambda: pair(width, scale=0.2, shift=1), lambda n, k: pair(n, k, scale=k**-0.5)
+        attention = lambda: (norm(), matrix((heads + 2 * kv_heads) * size, width), matrix(width, heads * size))
+        mlp = lambda: (norm(), matrix(inner * (1 + llama), width), matrix(width, inner))
+        return Args(
+            d.floats(len(lengths), width),
+            [LayerWeights(*attention(), *mlp()) for _ in range(depth)],
+            [old_caches(d, lengths, capacity, kv_heads, size) for _ in range(depth)],
+            np.int32(lengths),
+            **{"alibi_slopes": None} | slopes(d, heads, not llama),
+            rotation=turns(d, len(lengths), size) if llama else None,
+            epsilon=1e-5,
+            activation=activation,
+        )
+
+    return case
+
+
 TILE_EDGES = [1, 15, 16, 17, 0, 31, 33, 64, 65, 127, 129, 255, 256, 257, 513, 600]
 
 SPECS = [
@@ -131,6 +177,17 @@ SPECS = [
             "odd head size": stepped([5, 290], 300, 2, 1, 7),
         },
         wrong_values={"lengths holds 9000": stepped([9000, -5, 2], 300, 1, 1, 64)},
+    ),
+    Spec(
+        step_layers,
+        layers_oracle,
+        tolerance=5e-6,
+        dtypes=("float32", "bfloat16"),
+        has_kernel=lambda platform, arrays: platform == "cpu" or arrays[0].dtype.itemsize == 2,
+        cases={
+            "one gated layer": stack(1, 16, 24, "swiglu", [3, 0], 4, 2, 1, 8),
+            "three layers with splits": stack(3, 128, 800, "gelu_tanh", [300, 0, *range(1, 18)], 300, 2, 2, 64),
+        },
     ),
     Spec(
         step_linear,
