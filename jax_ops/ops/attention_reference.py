@@ -75,7 +75,7 @@ def attend_qkv_with_lse(
     qkv: jax.Array, offsets: jax.Array, *extras: Any, H: int, G: int, max_seq_len: int, **attrs: Any
 ) -> tuple[jax.Array, jax.Array]:
     q, k, v = jnp.split(qkv, [H, H + G], axis=1)
-    limits = {"max_seq_len_q": max_seq_len, "max_seq_len_k": max_seq_len}
+    limits: dict[str, Any] = {"max_seq_len_q": max_seq_len, "max_seq_len_k": max_seq_len}
     return attend_with_lse(q, k, v, offsets, offsets, *extras, **limits | attrs)
 
 

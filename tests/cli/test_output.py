@@ -1,5 +1,6 @@
 """What the command writes, and what it leaves behind when something goes wrong."""
 
+import gc
 import json
 import os
 import signal
@@ -84,11 +85,18 @@ def test_a_mistake_is_one_line_and_changes_nothing(capsys, arguments, message):
     assert Path("old").read_text() == "kept" and sorted(os.listdir()) == ["in.txt", "old", "overflows.txt"]
 
 
-@pytest.mark.parametrize(("name", "header", "row"), [("a.txt", "", "{}"), ("a.csv", "id,text\n", '1,"{}"')])
-@pytest.mark.parametrize("output", ["out.npy", "out.jsonl"])
+@pytest.mark.parametrize(
+    ("name", "header", "row", "output"),
+    [
+        ("a.txt", "", "{}", "out.npy"),
+        ("a.csv", "id,text\n", '1,"{}"', "out.jsonl"),
+        ("a.jsonl", "", '{{"text": "{}"}}', "out.npy"),
+    ],
+)
 def test_ten_times_the_records_take_no_more_memory(name, header, row, output):
     def peak(count):
         Path(name).write_text(header + (row.format("word " * 40) + "\n") * count)
+        gc.collect()  # empties Python's free lists, which the first 2,000 records then fill
         tracemalloc.start()
         try:
             assert main(["embed", "model", name, "-o", output]) == 0
@@ -97,7 +105,7 @@ def test_ten_times_the_records_take_no_more_memory(name, header, row, output):
             tracemalloc.stop()
 
     peak(1)  # imports
-    assert peak(5000) < peak(500) + 100_000
+    assert peak(25_000) < peak(2500) + 100_000
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
