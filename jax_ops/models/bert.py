@@ -16,6 +16,7 @@ from jax_ops.models.bert_config import BertConfig
 from jax_ops.models.bert_layers import Classifier, Dense, Embeddings, Initializer, Layer, dropout, split_key
 from jax_ops.models.checkpoint import Checkpoint, Source, as_dtype, save
 from jax_ops.models.padded import call_packed
+from jax_ops.ops.layers import bert_layers
 from jax_ops.ops.packed import Ragged, take_rows
 
 
@@ -175,9 +176,22 @@ class Bert(nnx.Module):
         return _clear_spare_rows(self._layers(hidden, layers_key, implementation))
 
     def _layers(self, hidden: Ragged, dropout_key: jax.Array | None, implementation: Implementation) -> Ragged:
-        for layer, key in zip(self.layers, split_key(dropout_key, len(self.layers)), strict=True):
-            hidden = layer(hidden, key, implementation)
-        return hidden
+        config = self.config
+        if dropout_key is not None and (config.hidden_dropout or config.attention_dropout):
+            for layer, key in zip(self.layers, split_key(dropout_key, len(self.layers)), strict=True):
+                hidden = layer.with_dropout(hidden, key, implementation)
+            return hidden
+        values = bert_layers(
+            hidden.values,
+            hidden.offsets,
+            [layer.operands(hidden.values.dtype) for layer in self.layers],
+            heads=config.num_heads,
+            max_seq_len=hidden.max_len,
+            activation=config.activation,
+            epsilon=config.epsilon,
+            implementation=implementation,
+        )
+        return Ragged(values, hidden.offsets, hidden.max_len)
 
     def run_layers(
         self, hidden: Ragged, *, dropout_key: jax.Array | None = None, implementation: Implementation = None

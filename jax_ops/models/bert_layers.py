@@ -10,7 +10,8 @@ from flax import nnx
 from jax_ops._core import Implementation
 from jax_ops.models.bert_config import BertConfig
 from jax_ops.ops.attention import varlen_attention_qkv
-from jax_ops.ops.linear import linear, linear_add_norm
+from jax_ops.ops.layers import LayerWeights
+from jax_ops.ops.linear import linear
 from jax_ops.ops.norm import bert_add_norm, bert_embedding
 from jax_ops.ops.packed import Ragged
 
@@ -83,8 +84,6 @@ class Embeddings(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """Without dropout: four matrix products with fused epilogues, attention, and no other pass over the tokens."""
-
     def __init__(self, config: BertConfig, new: Initializer) -> None:
         self.config, size = config, config.hidden_size
         self.qkv = Dense(size, 3 * size, new)
@@ -92,26 +91,33 @@ class Layer(nnx.Module):
         self.up = Dense(size, config.intermediate_size, new)
         self.down, self.down_norm = Dense(config.intermediate_size, size, new), Norm(size, new)
 
-    def __call__(self, hidden: Ragged, dropout_key: jax.Array | None, implementation: Implementation) -> Ragged:
+    def operands(self, dtype: Any) -> LayerWeights:
+        return LayerWeights._make(
+            self.qkv.operands(dtype)
+            + self.attention_out.operands(dtype)
+            + self.attention_norm.operands()
+            + self.up.operands(dtype)
+            + self.down.operands(dtype)
+            + self.down_norm.operands()
+        )
+
+    def with_dropout(self, hidden: Ragged, key: jax.Array, implementation: Implementation) -> Ragged:
+        """Op by op, because dropout stands between each projection and its norm."""
         config, x = self.config, hidden.values
-        attention_key, out_key, down_key = split_key(dropout_key, 3)
+        attention_key, out_key, down_key = split_key(key, 3)
         if config.family == "distilbert":  # which drops nothing after the attention's projection
             out_key = None
 
         def add_norm(dense: Dense, norm: Norm, input: jax.Array, residual: jax.Array, key: Any) -> jax.Array:
-            tail = (residual, *norm.operands(), config.epsilon)
-            if key is None or not config.hidden_dropout:
-                weight, bias = dense.operands(input.dtype)
-                return linear_add_norm(input, weight, bias, *tail, implementation=implementation)
             projected = dropout(dense(input, None, implementation), config.hidden_dropout, key)
-            return bert_add_norm(projected, *tail, implementation=implementation)
+            return bert_add_norm(projected, residual, *norm.operands(), config.epsilon, implementation=implementation)
 
         heads = (3 * config.num_heads, config.hidden_size // config.num_heads)
         attended = varlen_attention_qkv(
             self.qkv(x, None, implementation).reshape(len(x), *heads),
             hidden.offsets,
             max_seq_len=hidden.max_len,
-            dropout_rate=0.0 if attention_key is None else config.attention_dropout,
+            dropout_rate=config.attention_dropout,
             dropout_key=attention_key,
             implementation=implementation,
         )

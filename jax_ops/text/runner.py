@@ -77,7 +77,7 @@ def _default_budget(platform: str, hidden_size: int) -> int:
     """A CPU wants activations that stay in its caches, and a GPU enough work to hide the host's."""
     if platform != "gpu" or "cuda" not in PLATFORMS:  # without our kernels, attention pads and needs far more memory
         return 2048
-    return 32768 if hidden_size <= 512 else 16384
+    return 4 * (8448 if hidden_size <= 512 else 3840)  # whole waves of our matrix products on an H100
 
 
 def _fetch(results: jax.Array, counts: list[int]) -> np.ndarray:

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jax_ops
-from jax_ops import _extension
+from jax_ops._core.extension import PLATFORMS, gpu_capability
 from jax_ops.text import heads
 from jax_ops.text.encoding import as_ids
 from jax_ops.text.packing import Shape, pack, shapes_within, split
@@ -71,14 +71,16 @@ def test_a_stream_reads_only_a_bounded_way_ahead():
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_the_program_holds_our_kernels_and_nothing_padded(platform):
-    if platform == "cuda" and not any(where == "CUDA" for _, where, _ in _extension.handlers()):
+    if platform == "cuda" and "cuda" not in PLATFORMS:
         pytest.skip("built without CUDA")
     runner, shape = jax_ops.load(ENCODERS / "bert", dtype="bfloat16")._runner, Shape(tokens=500, sequences=37)
     buffers = np.zeros((len(runner.devices), 500 + 2 * 37 + 1), np.int32)
     traced = runner._program(heads.Embedding("mean", True), shape, 41).trace(runner._weights, buffers)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     calls = " ".join(re.findall(r"custom_call @jax_ops_(\w+)", text))
-    assert all(name in calls for name in ("bert_embedding", "varlen_attention_qkv", "add_norm", "pool_sequences"))
+    chained = platform == "cuda" and gpu_capability() == 90
+    layers = ["bert_layers"] if chained else ["varlen_attention_qkv", "add_norm"]
+    assert all(name in calls for name in ("bert_embedding", *layers, "pool_sequences")), calls
     assert "tensor<500x64xbf16>" in text
     assert not re.search(r"[<x](41|1517)x", text)  # the longest length, alone or times the sequences
 
