@@ -6,13 +6,16 @@ import re
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose
 
 import jax_ops
 from jax_ops._core.extension import PLATFORMS, gpu_capability
+from jax_ops.models import Bert
 from jax_ops.text import heads
 from jax_ops.text.encoding import as_ids
 from jax_ops.text.packing import Shape, pack, shapes_within, split
+from jax_ops.text.runner import Runner
 from tests.fixtures.encoder_files import ENCODERS, TEXTS, expected, loaded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* truncated to")
@@ -73,7 +76,9 @@ def test_a_stream_reads_only_a_bounded_way_ahead():
 def test_the_program_holds_our_kernels_and_nothing_padded(platform):
     if platform == "cuda" and "cuda" not in PLATFORMS:
         pytest.skip("built without CUDA")
-    runner, shape = jax_ops.load(ENCODERS / "bert", dtype="bfloat16")._runner, Shape(tokens=500, sequences=37)
+    config = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 64, "num_hidden_layers": 2}
+    model = Bert(config | {"vocab_size": 64, "max_position_embeddings": 64}, rngs=nnx.Rngs(0), dtype="bfloat16")
+    runner, shape = Runner(model, 0, None), Shape(tokens=500, sequences=37)
     buffers = np.zeros((len(runner.devices), 500 + 2 * 37 + 1), np.int32)
     traced = runner._program(heads.Embedding("mean", True), shape, 41).trace(runner._weights, buffers)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
