@@ -146,3 +146,18 @@ def test_rope_in_the_older_config_format():
 def test_bad_call_names_its_cause(ids, options, message):
     with pytest.raises((TypeError, ValueError), match=f"Gpt2: .*{message}"):
         module("gpt2")(ids, **options)
+
+
+def test_vmap_over_packed_batches_equals_a_loop():
+    model, ids = module("bloom"), packed("bloom")
+    other = Ragged(ids.values % 7, ids.offsets.at[1].set(4).at[2].set(11), ids.max_len)
+    hidden = jax.jit(jax.vmap(model))(jax.tree.map(lambda *leaves: jnp.stack(leaves), ids, other)).values
+    assert_close(hidden[0, : ids.offsets[-1]], arrays("bloom")["hidden"])
+    assert_close(hidden[1], jax.jit(model.__call__)(other).values)
+
+
+def test_float32_weights_get_finite_float32_gradients_under_bfloat16():
+    model = Llama.from_pretrained(FOLDER / "llama", dtype="bfloat16", param_dtype="float32")
+    loss = lambda model, ids: jnp.square(model.logits(model(ids)).values.astype(jnp.float32)).mean()
+    for gradient in map(np.asarray, jax.tree.leaves(jax.jit(jax.grad(loss))(model, packed("llama")))):
+        assert gradient.dtype == np.float32 and np.isfinite(gradient).all() and gradient.any()
