@@ -40,8 +40,8 @@ class Timer:
     load: Callable[[], Run]
     calls: int = 1
     baseline: Callable[[], Run] | None = None
-    loop: Loop = MODEL_LOOP
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    loop: Loop = dataclasses.field(default=MODEL_LOOP, kw_only=True)
 
     def microseconds(self) -> float:
         seconds = _median_seconds(self.load(), self.loop)
