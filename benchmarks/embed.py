@@ -9,6 +9,7 @@ The peer's batch size is the best of `--batch-sizes` on a sample. Our time exclu
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -147,9 +148,12 @@ def _call(method: str, *args: Any) -> Any:
     return getattr(_side, method)(*args)
 
 
-def _wait(futures: list[Future[Any]]) -> None:
+def _wait(stage: str, futures: list[Future[Any]]) -> None:
+    start, times = time.perf_counter(), []
     for future in futures:
         future.result()
+        times.append(f"{time.perf_counter() - start:.0f}")
+    print(f"the workers are {stage} after {', '.join(times)} s", file=sys.stderr, flush=True)
 
 
 def rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -157,20 +161,18 @@ def rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     with contextlib.ExitStack() as stack:
         folder, spawn = Path(stack.enter_context(tempfile.TemporaryDirectory())), multiprocessing.get_context("spawn")
         workers = {(m, who): stack.enter_context(ProcessPoolExecutor(1, spawn)) for m in args.models for who in whos}
-        _wait([worker.submit(_create, who, m, folder / m, args) for (m, who), worker in workers.items()])
-        _wait([worker.submit(_call, "prepare") for worker in workers.values()])
-        for model in args.models:
-            for workload in args.workloads:
-                results = {who: workers[model, who].submit(_call, "measure", workload).result() for who in whos}
-                ours, ours_embeddings = results["jax_ops"]
-                for who, (facts, embeddings) in results.items():
-                    row = {"name": f"embed/{model}/{workload}/{who}", "texts": args.texts, **facts}
-                    if who != "jax_ops":
-                        difference = float(abs(embeddings - ours_embeddings).max() / abs(embeddings).max())
-                        row |= {"times_ours": round(facts["us"] / ours["us"], 2), "difference": difference}
-                        if not difference < (1e-4 if ours["dtype"] == "float32" else 0.05):
-                            row["error"] = "the two sides give different embeddings"
-                    yield row
+        _wait("set up", [worker.submit(_create, who, m, folder / m, args) for (m, who), worker in workers.items()])
+        _wait("loaded and warmed up", [worker.submit(_call, "prepare") for worker in workers.values()])
+        for model, workload in itertools.product(args.models, args.workloads):
+            ours, our_embeddings = workers[model, "jax_ops"].submit(_call, "measure", workload).result()
+            yield {"name": f"embed/{model}/{workload}/jax_ops", "texts": args.texts, **ours}
+            for who in whos[1:]:
+                facts, embeddings = workers[model, who].submit(_call, "measure", workload).result()
+                difference = float(abs(embeddings - our_embeddings).max() / abs(embeddings).max())
+                facts |= {"times_ours": round(facts["us"] / ours["us"], 2), "difference": difference}
+                if not difference < (1e-4 if ours["dtype"] == "float32" else 0.05):
+                    facts["error"] = "the two sides give different embeddings"
+                yield {"name": f"embed/{model}/{workload}/{who}", "texts": args.texts, **facts}
 
 
 def main() -> int:
