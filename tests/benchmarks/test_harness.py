@@ -14,11 +14,12 @@ from benchmarks.harness import jax_side, rows, runner
 
 
 def test_a_smoke_run_times_and_checks_our_side(tmp_path):
-    patterns = ["encoder/minilm/queries/jax_ops", "linear_residual/768x768/*", "--skip", "*-reference"]
+    patterns = ["{encoder/minilm/queries,generate/gpt2/batch1}/jax_ops", "linear_residual/768x768/{jax_ops,xla}"]
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--no-torch", "-j1", "-o", tmp_path / "out", *patterns]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     results = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()[1:]]
-    assert {row["name"]: "off_twin" in row for row in results if row["us"] > 0} == {
+    assert {row["name"]: "off_twin" in row for row in results if "us" in row} == {
+        "generate/gpt2/batch1/jax_ops": False,
         "encoder/minilm/queries/jax_ops": True,
         "linear_residual/768x768/jax_ops": True,
         "linear_residual/768x768/xla": False,
