@@ -34,7 +34,12 @@ def _timer(batch: int, implementation: Any) -> Timer:
     if implementation is None and (gap := _gap_to_the_twins_choice(model, prompts[-1], new_ids[-1])) > 0.06:
         facts["error"] = f"a token's logit in the twins is {gap:.3g} of the largest below the best; 0.06 is allowed"
     load = lambda count: repeat(lambda: len(generate(count)))
-    return Timer(lambda: load(MANY_NEW_TOKENS), MANY_NEW_TOKENS - FEW_NEW_TOKENS, lambda: load(FEW_NEW_TOKENS), facts)
+    return Timer(
+        lambda: load(MANY_NEW_TOKENS),
+        MANY_NEW_TOKENS - FEW_NEW_TOKENS,
+        baseline=lambda: load(FEW_NEW_TOKENS),
+        facts=facts,
+    )
 
 
 def _gap_to_the_twins_choice(model: Any, prompt: np.ndarray, new_ids: np.ndarray) -> float:

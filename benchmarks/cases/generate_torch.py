@@ -70,7 +70,7 @@ def _choose(normed: Tensor, table: Tensor, tokens: Tensor, position: Tensor, his
 
 
 def _step_timer(load: Callable[[int], Run]) -> Timer:
-    return Timer(lambda: load(MANY_NEW_TOKENS), MANY_NEW_TOKENS - FEW_NEW_TOKENS, lambda: load(FEW_NEW_TOKENS))
+    return Timer(lambda: load(MANY_NEW_TOKENS), MANY_NEW_TOKENS - FEW_NEW_TOKENS, baseline=lambda: load(FEW_NEW_TOKENS))
 
 
 def _static(batch: int, linear: Callable[..., Tensor], attend: Callable[..., Tensor]) -> Timer:

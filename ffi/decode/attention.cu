@@ -20,6 +20,7 @@ constexpr int kHeads = 8;  // query heads to a block
 constexpr int kShortestSplit = 256;
 constexpr int kMostThreads = 256;
 constexpr int kAnySize = 0;
+constexpr bool kReadOnce = true;  // so the cache does not push the records out of L2 before they are merged
 
 // A row is cut into `most` splits or fewer, and their records wait in `records` [B, H, most, D + 2].
 struct Splits {
@@ -42,13 +43,26 @@ struct Partial {
   __device__ float Result() const { return total == 0 ? 0 : sum / total; }
 };
 
+template <int kAtOnce>
 __device__ Partial Merge(const float* records, int count, int size, int d) {
   Partial merged;
-#pragma unroll 4
-  for (int i = 0; i < count; ++i, records += size + 2) {
-    const float top = fmaxf(merged.top, records[size]);
-    const float ours = expf(merged.top - top), theirs = expf(records[size] - top);
-    merged = {merged.sum * ours + records[d] * theirs, top, merged.total * ours + records[size + 1] * theirs};
+#pragma unroll 1
+  for (int first = 0; first < count; first += kAtOnce) {
+    Partial parts[kAtOnce];
+    float top = merged.top;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float* record = records + min(first + i, count - 1) * (size + 2);
+      parts[i] = {record[d], record[size], record[size + 1]};
+      top = fmaxf(top, parts[i].top);
+    }
+    const float decay = Exp2((merged.top - top) * kLog2E);
+    merged = {merged.sum * decay, top, merged.total * decay};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float share = first + i < count ? Exp2((parts[i].top - top) * kLog2E) : 0;
+      merged.sum += parts[i].sum * share, merged.total += parts[i].total * share;
+    }
   }
   return merged;
 }
@@ -85,7 +99,8 @@ __device__ void AttendOnTensorCores(const DecodeView<T>& p, const Task& task, co
     for (int i = 0; i < 2 * kTiles; ++i) {
 #pragma unroll
       for (int j = 0; j < kSize / 32; ++j) {
-        k[i][j] = LoadIf<8>(8 * i + r < count, p.keys + at + (8 * i + r) * stride + 32 * j + 8 * c);
+        k[i][j] =
+            LoadIf<8, kReadOnce>(8 * i + r < count, p.keys + at + (8 * i + r) * stride + 32 * j + 8 * c);
       }
     }
 #pragma unroll
@@ -93,7 +108,7 @@ __device__ void AttendOnTensorCores(const DecodeView<T>& p, const Task& task, co
 #pragma unroll
       for (int j = 0; j < kValuePacks; ++j) {
         const T* from = p.values + at + own_key(i) * stride + (8 * j + r) * kValuePack;
-        v[i][j] = LoadIf<kValuePack>(own_key(i) < count, from);
+        v[i][j] = LoadIf<kValuePack, kReadOnce>(own_key(i) < count, from);
       }
     }
     __syncwarp();  // or the compiler asks for the values only once the keys have come
@@ -287,7 +302,7 @@ __global__ void __launch_bounds__(12 * 32) AttendToSplit(DecodeView<T> p, Splits
 
   for (int i = threadIdx.x; i < task.heads * size; i += blockDim.x) {
     const int h = i / size, d = i % size;
-    const Partial merged = Merge(records + h * record_stride, warps, size, d);
+    const Partial merged = Merge<4>(records + h * record_stride, warps, size, d);
     const int64_t row = task.b * p.heads + task.first_head + h;
     if (task.length <= span) {
       p.out[row * size + d] = T(merged.Result());
@@ -303,14 +318,14 @@ __global__ void __launch_bounds__(12 * 32) AttendToSplit(DecodeView<T> p, Splits
 template <class T>
 __global__ void __launch_bounds__(kMostThreads) MergeSplits(DecodeView<T> p, Splits splits, unsigned lanes) {
   AdmitSuccessor();
-  AwaitPredecessor();
   const unsigned row = blockIdx.x * (kMostThreads / lanes) + threadIdx.x / lanes;
   if (row >= p.batch * p.heads) return;
   const int length = p.Length(row / p.heads), count = CeilDiv(length, splits.Span(length));
+  AwaitPredecessor();
   if (count <= 1) return;
   const float* records = splits.records + int64_t{row} * splits.most * (p.size + 2);
   for (int d = threadIdx.x % lanes; d < p.size; d += lanes) {
-    p.out[int64_t{row} * p.size + d] = T(Merge(records, count, p.size, d).Result());
+    p.out[int64_t{row} * p.size + d] = T(Merge<8>(records, count, p.size, d).Result());
   }
 }
 
@@ -343,8 +358,10 @@ void Run(const Cuda& cuda, const DecodeAttention& op) {
     Launch(cuda, ChooseKernel<T>(op), {blocks, threads, shared_bytes}, p, splits);
     if (most == 1) return;
     const unsigned lanes = std::min<unsigned>(std::bit_ceil<unsigned>(p.size), kMostThreads);
-    Launch(cuda, MergeSplits<T>, {CeilDiv(p.batch * p.heads * lanes, kMostThreads), kMostThreads}, p, splits,
-           lanes);
+    Cuda chained = cuda;
+    chained.chained = cuda.capability == 90;
+    Launch(chained, MergeSplits<T>, {CeilDiv(p.batch * p.heads * lanes, kMostThreads), kMostThreads}, p,
+           splits, lanes);
   });
 }
 
