@@ -25,7 +25,12 @@ DEFAULTS_TO_XLA = {
         "On a GPU, with weights too large for its L2 cache. Our GEMM also needs Hopper, a 16-bit type, and `n` a"
         " multiple of 32 and `k` of 8."
     ),
-    "bert_unpack_start_end_logits nested_add nested_to_mask": "On a GPU, where XLA makes one fusion of the twin.",
+    "bert_unpack_start_end_logits nested_add nested_to_mask gpt_embedding gpt_soft_prompt_embedding"
+    " last_token_hidden_state tile_gpt_inputs update_padding_count": "On a GPU, where XLA fuses the twin.",
+    "kv_append": "On a GPU, for less than 1 MiB of new rows. The twin writes in place too.",
+    "transpose_axis01": "On a GPU, without `skip`.",
+    "sum_length_dimension": "On a GPU, when `B` rows of `x` are less than 256 KiB.",
+    "batch_offsets": "On a GPU, for more than 4,096 sequences.",
     "mul_batch matmul_batch matmul_transb_batch softmax_batch attention_batch": (
         "On a GPU, when the members are few and large."
     ),
@@ -118,7 +123,7 @@ def page() -> str:
         "## Index",
         "\n".join(["| family | ops |", "|---|---|", *index]),
         "## Where the default is not the kernel",
-        "`implementation=None` leaves these cases to XLA, because it is faster there.",
+        "`implementation=None` leaves these cases to XLA, which is as fast or faster there.",
         "\n".join(["| ops | where |", "|---|---|", *defaults]),
     ]
     for heading, family in families.items():

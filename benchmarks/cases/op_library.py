@@ -126,6 +126,13 @@ def attention_cases() -> Iterator[Case]:
         calls=32,
     )
     yield Case(
+        "kv_append",
+        lambda: [cache(), rand(len(cached), STEPS // 2, groups, HEAD), ints(capacity // 2, len(cached))],
+        bytes=2 * len(cached) * STEPS * groups * HEAD,
+        donate={0: 0},
+        variant=":prefill",
+    )
+    yield Case(
         "decode_attention",
         lambda: [rand(len(cached), HEADS, HEAD), cache(), cache(), jnp.asarray(cached)],
         bytes=4 * HEAD * (sum(cached) * groups + len(cached) * HEADS),
@@ -153,7 +160,7 @@ def gpt_cases() -> Iterator[Case]:
         ],
         bytes=(distinct(VOCABULARY, REAL) + BATCH * slots + (1 + BATCH) * (slots + STEPS)) * ROW,
     )
-    yield large("transpose_axis01", lambda: [hidden()])
+    yield large("transpose_axis01", lambda: [hidden(), ints(2, STEPS)], bytes=(2 * BATCH - 1) * STEPS * ROW)
     yield Case("transpose_axis01", lambda: [ints(VOCABULARY, 4 * STEPS, 32 * BATCH)], variant=":ids")
     yield Case("build_decoder_attention_mask", lambda: [2 * prompts(), 2 * STEPS], {"dtype": jnp.bfloat16})
     yield Case("build_decoder_attention_mask", lambda: [2 * prompts(), 2 * STEPS], variant=":bool")

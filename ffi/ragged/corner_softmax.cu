@@ -139,7 +139,7 @@ void Run(const Cuda& cuda, const CornerSoftmax& op) {
                       Divider(width),
                       Divider(op.scores.size(1, 3)),
                       op.scores.aligned() && op.out.aligned()};
-    DispatchAtLeast<4, 16, 32>(std::min(32, CeilDiv(width, kHeld * Row<T>::kPack)), [&]<int kLanes> {
+    DispatchAtLeast<4, 8, 16, 32>(std::min(32, CeilDiv(width, kHeld * Row<T>::kPack)), [&]<int kLanes> {
       Launch(cuda, Softmax<T, kLanes>, {CeilDiv(p.rows * kLanes, kThreads), kThreads}, p);
     });
   });

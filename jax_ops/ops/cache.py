@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._core import Fault, Implementation, Op, twin
+from jax_ops.ops import costs
 
 
 def append_rows(cache: jax.Array, new: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -30,6 +31,7 @@ _KV_APPEND = Op(
     independent=["B", "G"],
     aliases={"cache": 0},
     faults=_append_faults,
+    prefer_reference=costs.few_bytes_appended,
 )
 
 

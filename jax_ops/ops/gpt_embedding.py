@@ -10,6 +10,7 @@ import numpy as np
 from jax_ops._core import Fault, Implementation, Op, Problem, twin
 from jax_ops._core.signature import Signature
 from jax_ops._core.values import lengths_outside
+from jax_ops.ops import costs
 from jax_ops.ops.contexts import look_up
 
 
@@ -87,6 +88,7 @@ _EMBEDDING = Op(
     independent=["B"],
     check=_check_length,
     faults=_embedding_faults,
+    prefer_reference=costs.on_gpu,
 )
 
 _PROMPT_LIST = Signature("gpt_embedding", "embedding_table: Float[V E], prompt_embedding: Float[P E]*B ->")
@@ -171,6 +173,7 @@ _SOFT_PROMPT_EMBEDDING = Op(
     _soft_prompt_embedding,
     independent=["B", "W"],
     faults=_soft_prompt_faults,
+    prefer_reference=costs.on_gpu,
 )
 
 

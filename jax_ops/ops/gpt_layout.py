@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, twin
 from jax_ops._core.values import lengths_outside
+from jax_ops.ops import costs
 from jax_ops.ops.contexts import look_up
 from jax_ops.ops.packed import take_rows
 
@@ -31,6 +32,7 @@ _TRANSPOSE = Op(
     _transpose,
     independent=["N", "..."],
     faults=_skip_faults,
+    prefer_reference=costs.plain_transpose,
 )
 
 
@@ -62,6 +64,7 @@ _LAST_TOKEN = Op(
     _last_token,
     independent=["B", "E"],
     faults=_length_faults,
+    prefer_reference=costs.on_gpu,
 )
 
 
@@ -86,6 +89,7 @@ _TILE = Op(
     " -> Data[B beam_width S], Index[B beam_width], Index[B beam_width]",
     _tile,
     independent=["B"],
+    prefer_reference=costs.on_gpu,
 )
 
 
@@ -119,6 +123,7 @@ _SUM_ROWS = Op(
     _sum_rows,
     independent=["B", "E"],
     faults=_length_faults,
+    prefer_reference=costs.few_strips,
 )
 
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jax_ops._core import Fault, Implementation, Op, twin
 from jax_ops._core.arguments import as_size
 from jax_ops._core.values import lengths_outside
+from jax_ops.ops import costs
 
 
 def _attention_mask(lengths: Any, prompt_lengths: Any, one: Any, *, max_seq_len: int, max_prompt_length: int) -> Any:
@@ -83,6 +84,7 @@ _PADDING_COUNT = Op(
     independent=["..."],
     aliases={"total_padding_count": 0},
     faults=_count_faults,
+    prefer_reference=costs.on_gpu,
 )
 
 

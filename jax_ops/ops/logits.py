@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_ops._core import Implementation, Op, twin
 from jax_ops._core.values import wrong_offsets
-from jax_ops.ops.costs import on_gpu
+from jax_ops.ops import costs
 from jax_ops.ops.packed import pad_rows
 
 _UNPACK = Op(
@@ -15,7 +15,7 @@ _UNPACK = Op(
     "logits: Data[T 2], cu_seq_lens: Index[B+1], fill: Data[] -> Data[B max_seq_len], Data[B max_seq_len]",
     lambda logits, offsets, fill, *, max_seq_len: jnp.unstack(pad_rows(logits, offsets, max_seq_len, fill), axis=-1),
     faults=lambda logits, offsets, fill, **limit: wrong_offsets("cu_seq_lens", offsets, len(logits), **limit),
-    prefer_reference=on_gpu,
+    prefer_reference=costs.on_gpu,
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, Problem, twin, values
 from jax_ops._core.arguments import as_index, as_size
-from jax_ops.ops.costs import on_gpu
+from jax_ops.ops import costs
 from jax_ops.ops.packed import Ragged
 
 _LARGEST = int(np.iinfo(np.int32).max)
@@ -46,7 +46,7 @@ _ADD = Op(
     lambda x, y, real: keep_rows(x + y, real),
     independent=["T", "..."],
     aliases={"x": 0},
-    prefer_reference=on_gpu,
+    prefer_reference=costs.on_gpu,
 )
 
 
@@ -131,6 +131,7 @@ _OFFSETS = Op(
     _offsets,
     check=_check_sizes,
     faults=_size_faults,
+    prefer_reference=costs.long_scan,
 )
 
 
@@ -156,7 +157,7 @@ _TO_MASK = Op(
     "offsets: Index[B+1] -> Bool[B length]",
     lambda offsets, *, length, **limits: jnp.arange(length) >= jnp.diff(offsets)[:, None],
     faults=functools.partial(values.wrong_offsets, "x.offsets"),
-    prefer_reference=on_gpu,
+    prefer_reference=costs.on_gpu,
 )
 
 

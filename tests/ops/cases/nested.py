@@ -149,6 +149,7 @@ SPECS = [
             "odd width": corners([7, 0, 3, 1], 2, 7),
             "aligned": corners([64, 17, 63], 1, 72, scale=4),
             "half a warp to a row": corners([200, 130], 1, 203),
+            "ends past the registers": corners([255], 1, 255),
             "past the registers": corners([1035], 1, 1045),
             "extreme scores": extreme_scores,
             "many sequences": corners(MANY, 1, 2),
