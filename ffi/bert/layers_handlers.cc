@@ -15,7 +15,7 @@ enum Part { kQkv = 0, kOut = 2, kOutNorm = 4, kUp = 6, kDown = 8, kDownNorm = 10
 
 Cpu Chained(const Cpu& cpu) { return cpu; }
 [[maybe_unused]] Cuda Chained(Cuda cuda) {
-  cuda.chained = true;
+  cuda.chained = cuda.capability == 90;  // later GPUs run sm_80's PTX, which cannot wait for a predecessor
   return cuda;
 }
 

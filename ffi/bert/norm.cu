@@ -40,19 +40,21 @@ __global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Pa
         loaded[pack][term] = LoadPack<kPack>(terms.rows[term] + column(pack));
     }
   }
-  const float origin = terms[0];
+  const auto summed = [&](int pack, int i) {
+    float value = loaded[pack][0][i];
+#pragma unroll
+    for (int term = 1; term < Rows::kTerms; ++term) value += loaded[pack][term][i];
+    return value;
+  };
+  const float origin =
+      kLanes > 32 ? terms[0] : __shfl_sync(~0u, terms.valid ? summed(0, 0) : NAN, 0, std::min(kLanes, 32));
 
   float values[kPacks][kPack], sum = 0, squares = 0;
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
     if (column(pack) >= width) break;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      float value = loaded[pack][0][i];
-#pragma unroll
-      for (int term = 1; term < Rows::kTerms; ++term) value += loaded[pack][term][i];
-      sum += values[pack][i] = value - origin;
-    }
+    for (int i = 0; i < kPack; ++i) sum += values[pack][i] = summed(pack, i) - origin;
   }
   const float mean = Sum<kLanes>(sum) / width;
 #pragma unroll
