@@ -25,9 +25,11 @@ test: $(FULL_BUILD)
 test-gpu: $(FULL_BUILD)
 	$(BIN)/pytest --require-gpu --numprocesses auto --maxprocesses 8 $(ARGS)
 
+# An allocation for each buffer, because memcheck cannot see an overrun inside XLA's pool.
 sanitize: $(FULL_BUILD)
 	for tool in memcheck racecheck; do \
-	  PATH="$$PATH:/usr/local/cuda/bin" compute-sanitizer --tool $$tool --kernel-name kns=jax_ops --error-exitcode 1 \
+	  PATH="$$PATH:/usr/local/cuda/bin" XLA_PYTHON_CLIENT_ALLOCATOR=platform \
+	    compute-sanitizer --tool $$tool --kernel-name kns=jax_ops --error-exitcode 1 \
 	    $(BIN)/python -m pytest --require-gpu tests/ops/test_contract.py $(ARGS) || exit; \
 	done
 
