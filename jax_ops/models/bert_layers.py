@@ -10,6 +10,7 @@ from flax import nnx
 from jax_ops._core import Implementation
 from jax_ops.models.bert_config import BertConfig
 from jax_ops.ops.attention import varlen_attention_qkv
+from jax_ops.ops.attention_reference import dropout_keeps
 from jax_ops.ops.layers import LayerWeights
 from jax_ops.ops.linear import linear
 from jax_ops.ops.norm import bert_add_norm, bert_embedding
@@ -37,7 +38,9 @@ class Initializer:
 def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
     if key is None or not rate:
         return x
-    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+    # Attention's hash, which takes a tenth of the operations that JAX's generator spends on an element.
+    seed, (rows, columns) = jax.random.bits(key, (), jnp.uint32), jnp.indices(x.shape, sparse=True)
+    return jnp.where(dropout_keeps(seed, rows, columns, rate), x / (1 - rate), 0)
 
 
 def split_key(key: jax.Array | None, count: int) -> list[Any]:

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jax_ops import Ragged
 from jax_ops.models import Bert, pack_for_devices
+from jax_ops.models.bert_layers import dropout
 from tests.fixtures.encoder_files import ENCODERS, NAMES, expected
 
 close = functools.partial(assert_allclose, atol=2e-5, rtol=0)
@@ -98,6 +99,15 @@ def test_dropout_follows_its_key_and_keeps_float32_master_weights(option):
     assert {weight.dtype.name for weight in jax.tree.leaves(model)} == {"float32"}
     assert_array_equal(first, again)
     assert abs(np.float32(first) - np.float32(other)).max() > 0.1
+
+
+def test_hidden_dropout_is_even_and_keeps_the_mean():
+    dropped = np.asarray(jax.jit(dropout, static_argnums=1)(np.ones((600, 600), "f4"), 0.25, jax.random.key(0)))
+    assert_allclose(np.unique(dropped), [0, 4 / 3], rtol=1e-6)
+    assert abs(dropped.mean() - 1) < 0.005
+    for lines in dropped, dropped.T:
+        assert abs(lines.mean(1) - 1).max() < 0.12
+        assert abs(np.corrcoef(lines) - np.eye(600)).max() < 0.25
 
 
 def test_vmap_and_shard_map_over_dealt_buffers_equal_one_buffer(bert):
