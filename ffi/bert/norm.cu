@@ -10,8 +10,7 @@
 namespace jax_ops {
 namespace {
 
-constexpr int kPack = 8;   // elements to a load
-constexpr int kPacks = 4;  // loads to a thread and term, at most
+constexpr int kPack = 8;  // elements to a load
 constexpr int kThreads = 128;
 
 template <class T>
@@ -22,15 +21,26 @@ struct Params {
   float epsilon;
 };
 
-template <class T, int kLanes, class Rows>
+// kLanes threads share a row, and each makes up to kPacks loads of every term.
+template <class T, int kLanes, int kPacks, class Rows>
 __global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Params<T> p, Rows rows) {
   AdmitSuccessor();
-  AwaitPredecessor();
   const int64_t row = GlobalThread() / kLanes;
   const int first = threadIdx.x % kLanes * kPack, width = p.width;
-  const auto terms = rows(min(row, p.rows - 1));  // lanes past the last row still take part in shuffles
   const auto column = [=](int pack) { return first + pack * kLanes * kPack; };
 
+  // Where registers allow, the weights load first: later they would queue behind other warps' rows.
+  const bool weights_first = kPacks == 3 && sizeof(T) == 2 && !p.weight.is_float && !p.bias.is_float;
+  Pack<T, kPack> weights[kPacks], biases[kPacks];
+#pragma unroll
+  for (int pack = 0; pack < kPacks; ++pack) {
+    if (!weights_first || column(pack) >= width) break;
+    weights[pack] = LoadPack<kPack>(static_cast<const T*>(p.weight.data) + column(pack));
+    biases[pack] = LoadPack<kPack>(static_cast<const T*>(p.bias.data) + column(pack));
+  }
+
+  AwaitPredecessor();
+  const auto terms = rows(min(row, p.rows - 1));  // lanes past the last row still take part in shuffles
   Pack<T, kPack> loaded[kPacks][Rows::kTerms] = {};
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
@@ -69,8 +79,13 @@ __global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Pa
   for (int pack = 0; pack < kPacks; ++pack) {
     if (row >= p.rows || column(pack) >= width) break;
     float weight[kPack], bias[kPack];
-    Load(weight, p.weight, column(pack));
-    Load(bias, p.bias, column(pack));
+    if (weights_first) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) weight[i] = weights[pack][i], bias[i] = biases[pack][i];
+    } else {
+      Load(weight, p.weight, column(pack));
+      Load(bias, p.bias, column(pack));
+    }
 #pragma unroll
     for (int i = 0; i < kPack; ++i) values[pack][i] = values[pack][i] * scale * weight[i] + bias[i];
     Store(p.out + row * width + column(pack), values[pack]);
@@ -101,11 +116,13 @@ void Normalize(const Cuda& cuda, const Norm& norm, const Rows& rows, std::span<c
   const bool aligned = p.width % kPack == 0 && norm.weight.aligned() && norm.bias.aligned() &&
                        norm.out.aligned() &&
                        std::ranges::all_of(terms, [](const Tensor& term) { return term.aligned(); });
-  const auto in_registers = [&]<int kLanes> {
+  const auto in_registers = [&]<int kWidth> {
+    constexpr int kPacks = kWidth % 3 == 0 ? 3 : 4, kLanes = kWidth / kPack / kPacks;
     constexpr int kBlock = std::max(kLanes, kThreads);
-    Launch(cuda, NormInRegisters<T, kLanes, Rows>, {CeilDiv(p.rows * kLanes, kBlock), kBlock}, p, rows);
+    Launch(cuda, NormInRegisters<T, kLanes, kPacks, Rows>, {CeilDiv(p.rows * kLanes, kBlock), kBlock}, p,
+           rows);
   };
-  if (!aligned || !DispatchAtLeast<16, 32, 128, 512>(CeilDiv(p.width, kPack * kPacks), in_registers)) {
+  if (!aligned || !DispatchAtLeast<384, 768, 1024, 4096, 16384>(p.width, in_registers)) {
     Launch(cuda, NormAnyWidth<T, Rows>, {p.rows, kThreads}, p, rows);
   }
 }

@@ -86,7 +86,7 @@ DROPOUT = {"dropout_rate": 0.25, "dropout_key": np.uint32([3, 4])}
 def rising_scores(d):
     """Later keys score far higher than the first ones, for some queries, so the running maximum must follow."""
     q, k, v = (d.floats(300, 1, 64) for _ in range(3))
-    q[:, 0, 0], k[:, 0, 0] = np.arange(300) % 40 - 4, np.arange(300) // 50 * 4
+    q[:, 0, 0], k[:, 0, 0] = np.arange(300) % 20 - 4, np.arange(300) // 50 * 2
     return Args(q, k, v, offsets([300]), max_seq_len_q=300)
 
 

@@ -41,7 +41,7 @@ SPECS = [
         lambda x, residual, *norm, **how: layer_norm(x + residual, *norm, **how),
         cases={
             "two row axes": add_norm(3, 5, 64, epsilon=1e-3),
-            **{f"width {width}": add_norm(9, width) for width in (1, 7, 312, 768, 770, 2056, 16384)},
+            **{f"width {width}": add_norm(9, width) for width in (1, 7, 312, 768, 770, 1000, 2056, 16384)},
             "too wide for registers": add_norm(2, 16392),
             "float32 weights": add_norm(300, 384, weights=np.float32),
             "several rows to a warp": add_norm(2100, 776),
