@@ -1,7 +1,7 @@
 """When XLA's kernels, member by member, beat one launch for the whole list.
 
 A list kernel saves a launch for each member, but XLA is faster on a large product, and cuts a long sum across blocks.
-These are rough times in microseconds, from an H100.
+The times are microseconds on an H100. Those of small half-precision members are measured; the others are estimates.
 """
 
 import math
