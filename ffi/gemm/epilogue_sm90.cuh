@@ -50,8 +50,7 @@ struct Epilogue {
 #pragma unroll
         for (int square = 0; square < kSquares; ++square) StoreMatrices(address(square), squares[square]);
         FenceBeforeAsyncAccess();
-        __syncwarp();
-        if (lane == 0) strip.written.Arrive();
+        strip.written.Arrive();
       }
     }
     parity ^= kWrite;
@@ -91,7 +90,7 @@ struct Epilogue {
     }
     statistics.arrived.Await(parity);
 
-    // The quad's four lanes cover the cluster's blocks evenly, however many those are.
+    // The quad's four lanes cover the cluster's two or four blocks evenly.
     float scale[kOwnRows], shift[kOwnRows];
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {

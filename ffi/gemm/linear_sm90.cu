@@ -54,22 +54,26 @@ __device__ void ServeStrip(Strip<S>& strip, int index, const Params<T>& p) {
     for (int slab = 0; is_leader && p.has_residual && slab < place.slabs; ++slab) {
       LoadBox(strip.values[slab], p.residual, strip.ready[side], int2{column, place.row + slab * kSlabRows});
     }
-    __syncwarp();
-    for (int out = 0; is_leader && out < p.out_count; ++out, parity ^= 1) {
-      strip.ready[side].ArriveExpecting(p.has_residual ? place.slabs * sizeof(strip.values[0]) : 0);
-      if (p.has_residual && tile + ClusterCount() < p.tiles) {  // its load must wait for this tile's store
+    for (int out = 0; out < p.out_count; ++out, parity ^= 1) {
+      // Every lane arrives, for the part of the bias that it wrote.
+      strip.ready[side].ArriveExpecting(is_leader && p.has_residual ? place.slabs * sizeof(strip.values[0])
+                                                                    : 0);
+      // The next residual cannot load before this tile is stored, but it can come as far as L2.
+      if (is_leader && p.has_residual && tile + ClusterCount() < p.tiles) {
         const Place next = PlaceOf<S>(p, tile + ClusterCount());
         for (int slab = 0; slab < next.slabs; ++slab) {
           PrefetchBox(p.residual, {next.column + index * S::kStripColumns, next.row + slab * kSlabRows});
         }
       }
       strip.written.Await(parity);
-      for (int slab = 0; slab < place.slabs; ++slab) {
-        StoreBox(strip.values[slab], p.outs[out], {column, place.row + slab * kSlabRows});
+      if (is_leader) {
+        for (int slab = 0; slab < place.slabs; ++slab) {
+          StoreBox(strip.values[slab], p.outs[out], {column, place.row + slab * kSlabRows});
+        }
+        AwaitStores();
       }
-      AwaitStores();
+      __syncwarp();
     }
-    __syncwarp();
   }
 }
 
@@ -145,7 +149,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, S::kIsSmall ? 2 : 1)
   if (warp == 1 && kNorm && lane < 8) shared.statistics[lane].arrived.Init(1);
   if (warp == kLoaderWarp && lane == 0) PrefetchMap(p.input), PrefetchMap(p.weight), PrefetchMap(p.outs[0]);
   if (0 <= strip && strip < S::kStrips && lane < 3) {
-    (lane < 2 ? shared.strips[strip].ready[lane] : shared.strips[strip].written).Init(lane < 2 ? 1 : 4);
+    (lane < 2 ? shared.strips[strip].ready[lane] : shared.strips[strip].written)
+        .Init(lane < 2 ? 32 : kWarpgroup);
   }
   __syncthreads();
   if (p.cluster() > 1) SyncCluster();
@@ -216,8 +221,7 @@ void Run(const Cuda& cuda, const Linear& op) {
   Require(!op.pre_activation || op.activation != Activation::kNone, "there is no activation");
   DispatchHalf(op.input, [&]<class T> {
     if (op.norm_weight) {
-      Require(op.residual && (columns == 192 || columns == 384 || columns == 768),
-              "a normalised row must fill a cluster");
+      Require(op.residual && (columns == 384 || columns == 768), "a normalised row must fill a cluster");
       LaunchLinear<Large, T, true>(cuda, op, 1, columns / Large::kColumns);
     } else if (5 * CeilDiv(rows, Large::kRows) * CeilDiv(columns, Large::kColumns) < cuda.multiprocessors) {
       LaunchLinear<Small, T, false>(cuda, op, 1, 1);

@@ -48,7 +48,7 @@ def _linear_then_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *no
     return bert_add_norm(linear(input, weight, bias), residual, norm[0], norm[1], epsilon)
 
 
-_NORM_WIDTHS = (192, 384, 768)  # rows that fill a cluster of the CUDA GEMM
+_NORM_WIDTHS = (384, 768)  # rows that fill a cluster of the CUDA GEMM
 
 
 def gemm_obstacle(dtype: Any, n: int, k: int) -> str | None:
@@ -76,7 +76,7 @@ def _unsupported(problem: Problem, platform: str) -> str | None:
 
 def _norm_unsupported(problem: Problem, platform: str) -> str | None:
     if platform == "cuda" and problem["n"] not in _NORM_WIDTHS:
-        return f"the CUDA GEMM normalises rows of 192, 384 or 768, got {problem['n']}"
+        return f"the CUDA GEMM normalises rows of 384 or 768, got {problem['n']}"
     return _unsupported(problem, platform)
 
 

@@ -122,7 +122,11 @@ def step_layers(
     weights = zip(*([array for pair in layer for array in pair] for layer in layers), strict=True)
     x, keys, values = _STEP_LAYERS(
         *(x, lengths, alibi_slopes, rotation, *zip(*caches, strict=True), *weights),
-        S=capacity, H=layers[0].attention_out[0].shape[1] // size, G=kv_heads, D=size, I=width,
+        S=capacity,
+        H=layers[0].attention_out[0].shape[1] // size,
+        G=kv_heads,
+        D=size,
+        I=width,
         W=width * (2 if activation == "swiglu" else 1),
         epsilon=float(epsilon),
         activation=activation,

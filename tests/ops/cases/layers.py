@@ -45,7 +45,7 @@ SPECS = [
         cases={
             "one layer": stack([3, 0, 5], 1, 32, 1, 64),
             "few rows": stack([70, 9], 3, 128, 2, 160),
-            "fused norms": stack(np.arange(107).tolist(), 2, 192, 6, 192),
+            "fused norms": stack(np.arange(75).tolist(), 2, 384, 12, 192),
         },
     )
 ]

@@ -74,9 +74,9 @@ SPECS = [
     Spec(
         linear.linear_add_norm,
         lambda x, weight, bias, residual, *norm: layer_norm(linear_oracle(x, weight, bias) + residual, *norm),
-        has_kernel=lambda platform, arrays: has_gemm(platform, arrays) and (platform == "cpu" or len(arrays[1]) >= 192),
+        has_kernel=lambda platform, arrays: has_gemm(platform, arrays) and (platform == "cpu" or len(arrays[1]) >= 384),
         cases={
-            "one block": normalised(2, 3, n=192, k=16),
+            "two row axes": normalised(2, 3, n=384, k=16),
             "two blocks": normalised(300, n=384, k=392, shift=4, weights=np.float32),
             "four blocks, many rounds": normalised(22_001, n=768, k=8),
             "narrow": normalised(5, n=40, k=24),
