@@ -16,6 +16,8 @@ from tests.ops.cases import SPECS
 from tests.ops.spec import is_float
 
 PLATFORM = "cuda" if jax.default_backend() == "gpu" else "cpu"
+# XLA may skip the 16-bit roundings between fused steps, which plain jnp in that type makes.
+EVERY_ROUNDING = {"xla_allow_excess_precision": False}
 WITHOUT_TWIN = {"alibi_slopes", "optional_arg", "seq_limit_len"}
 
 
@@ -67,8 +69,11 @@ def assert_close(results, expected, tolerance, plain=None):
 def test_equals_oracle(spec, case, dtype):
     args = spec.draw(case, dtype)
     expected = oracle(spec, args, args.arrays)
-    plain = bound(spec, args, "reference")(*args.arrays)
+    twin = bound(spec, args, "reference")
+    plain = twin(*args.arrays)
     assert_close(plain, expected, spec.tolerance if dtype == "float32" else 2 * float(jnp.finfo(dtype).eps))
+    if spec.rounds_between_steps:
+        plain = jax.jit(twin, compiler_options=EVERY_ROUNDING)(*args.arrays)
 
     kernel = jax.jit(bound(spec, args, "kernel"))
     if not spec.has_kernel(PLATFORM, args.arrays):
@@ -170,13 +175,12 @@ def test_jvp_and_grad_equal_finite_differences(spec, case):
 
 @pytest.mark.parametrize("spec, case, dtype", table(lambda s: [(c, t) for c in s.backward for t in s.dtypes]))
 def test_backward_kernel_equals_float32_twin(spec, case, dtype):
-    """Element by element; the test above ties the twin's derivative to the oracle."""
     problem = Differentiable(spec, case, dtype)
     twin = bound(spec, problem.args, "reference")
     cotangents = problem.random_like(jax.eval_shape(problem.of_floats(twin), *problem.primals))
     widen = lambda arrays: [x.astype(np.float32) for x in arrays]
     # Left to itself, XLA on a GPU skips the twin's roundings, and it would be plain 16-bit jnp no longer.
-    run = lambda lowered, operands: lowered.compile({"xla_allow_excess_precision": False})(*operands)
+    run = lambda lowered, operands: lowered.compile(EVERY_ROUNDING)(*operands)
     expected = run(*problem.gradients(twin, widen(problem.primals), widen(cotangents)))
     plain = expected if dtype == "float32" else run(*problem.gradients(twin, problem.primals, cotangents))
     lowered, operands = problem.gradients(bound(spec, problem.args, "kernel"), problem.primals, cotangents)

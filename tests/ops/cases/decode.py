@@ -182,6 +182,7 @@ SPECS = [
         step_layers,
         layers_oracle,
         tolerance=5e-6,
+        rounds_between_steps=True,
         dtypes=("float32", "bfloat16"),
         has_kernel=lambda platform, arrays: platform == "cpu" or arrays[0].dtype.itemsize == 2,
         cases={
