@@ -101,9 +101,10 @@ from jax_ops.ops.ragged import (
 if TYPE_CHECKING:
     from jax_ops.text import Answer, Classification, Generation, load
 
-_TEXT_NAMES = ("Answer", "Classification", "Generation", "load")
-
 __all__ = [
+    "Answer",
+    "Classification",
+    "Generation",
     "Ragged",
     "alibi_slopes",
     "attention_batch",
@@ -123,6 +124,7 @@ __all__ = [
     "jagged_to_padded_dense",
     "kv_append",
     "last_token_hidden_state",
+    "load",
     "mask_padding_tokens",
     "matmul_batch",
     "matmul_transb_batch",
@@ -190,6 +192,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in _TEXT_NAMES:  # on first use, because they bring in Flax and the tokenizers
+    """The text names and the models load on first use, because they bring in Flax and the tokenizers."""
+    if name == "models":
+        return importlib.import_module("jax_ops.models")
+    if name in __all__:
         return getattr(importlib.import_module("jax_ops.text"), name)
     raise AttributeError(f"module 'jax_ops' has no attribute {name!r}")
