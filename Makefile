@@ -30,7 +30,8 @@ sanitize: $(FULL_BUILD)
 	for tool in memcheck racecheck; do \
 	  PATH="$$PATH:/usr/local/cuda/bin" XLA_PYTHON_CLIENT_ALLOCATOR=platform \
 	    compute-sanitizer --tool $$tool --kernel-name kns=jax_ops --error-exitcode 1 \
-	    $(BIN)/python -m pytest --require-gpu tests/ops/test_contract.py $(ARGS) || exit; \
+	    $(BIN)/python -m pytest --require-gpu tests/ops/test_contract.py tests/ops/test_backward.py \
+	    tests/ops/test_gpu_paths.py $(ARGS) || exit; \
 	done
 
 test-install: .venv/created
