@@ -10,7 +10,9 @@ NVCC := $(shell command -v $${CUDACXX:-nvcc} || command -v $${CUDA_HOME:-/usr/lo
 JAX_OPS_NVCC ?= $(if $(NVCC),auto,$(if $(GPU),wheels,none))
 FULL_BUILD := .venv/built-$(JAX_OPS_NVCC)
 # The CUDA kernels take minutes to compile. Without a GPU, only the tests have a use for them.
-ANY_BUILD := $(if $(GPU)$(wildcard $(FULL_BUILD)),$(FULL_BUILD),.venv/built-none)
+# One build replaces the other, so goals that are made together must agree.
+WANTS_FULL := $(GPU)$(wildcard $(FULL_BUILD))$(filter build test test-gpu sanitize bench,$(MAKECMDGOALS))
+ANY_BUILD := $(if $(WANTS_FULL),$(FULL_BUILD),.venv/built-none)
 
 .PHONY: build demo test test-gpu sanitize test-install lint format bench clean
 
