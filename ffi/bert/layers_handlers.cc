@@ -4,6 +4,7 @@
 
 #include "attention/problem.h"
 #include "bert/norm.h"
+#include "common/chain.h"
 #include "common/handler.h"
 #include "gemm/linear.h"
 
@@ -12,12 +13,6 @@ namespace {
 
 // In the order of LayerWeights in jax_ops/ops/layers.py; each matrix and norm weight is followed by its bias.
 enum Part { kQkv = 0, kOut = 2, kOutNorm = 4, kUp = 6, kDown = 8, kDownNorm = 10, kParts = 12 };
-
-Cpu Chained(const Cpu& cpu) { return cpu; }
-[[maybe_unused]] Cuda Chained(Cuda cuda) {
-  cuda.chained = cuda.capability == 90;  // later GPUs run sm_80's PTX, which cannot wait for a predecessor
-  return cuda;
-}
 
 }  // namespace
 

@@ -7,6 +7,7 @@
 // a fixed order: those of a block's warps in shared memory, then those of a row's splits by a second kernel.
 #include <cfloat>
 
+#include "common/chain.h"
 #include "common/launch.cuh"
 #include "common/mma.cuh"
 #include "common/reduce.cuh"
@@ -358,9 +359,7 @@ void Run(const Cuda& cuda, const DecodeAttention& op) {
     Launch(cuda, ChooseKernel<T>(op), {blocks, threads, shared_bytes}, p, splits);
     if (most == 1) return;
     const unsigned lanes = std::min<unsigned>(std::bit_ceil<unsigned>(p.size), kMostThreads);
-    Cuda chained = cuda;
-    chained.chained = cuda.capability == 90;
-    Launch(chained, MergeSplits<T>, {CeilDiv(p.batch * p.heads * lanes, kMostThreads), kMostThreads}, p,
+    Launch(Chained(cuda), MergeSplits<T>, {CeilDiv(p.batch * p.heads * lanes, kMostThreads), kMostThreads}, p,
            splits, lanes);
   });
 }

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "common/chain.h"
 #include "common/handler.h"
 #include "decode/attention.h"
 #include "decode/linear.h"
@@ -62,8 +63,7 @@ JAX_OPS_HANDLER(step_layers) {
   };
   const Tensor qkv = take(qkv_shape), context = take(context_shape), wide = take(wide_shape);
 
-  Device chained = device;
-  if constexpr (std::is_same_v<Device, Cuda>) chained.chained = device.capability == 90;
+  const Device chained = Chained(device);
   const float epsilon = call.real("epsilon"), scale = 1 / std::sqrt(static_cast<float>(size));
   for (int layer = 0; layer < layers; ++layer) {
     const auto part = [&](int which) { return operands[4 + which * layers + layer]; };
