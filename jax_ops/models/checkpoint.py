@@ -23,9 +23,14 @@ Companions = tuple[tuple[str, bytes], ...]  # (path, content): hashable, so a mo
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # tokenizer.json stands in for these, so a cache that another library has filled may lack them.
 _OLDER_TOKENIZER = ("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
+# The settings of sentence-transformers' encoder module. It reads the first of these names that has any.
+SENTENCE_CONFIGS = tuple(
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 _COMPANIONS = (
     *(*_OLDER_TOKENIZER, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"),
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]_*/config.json"),
+    *("modules.json", *SENTENCE_CONFIGS, "config_sentence_transformers.json", "[0-9]_*/config.json"),
 )
 
 
