@@ -11,20 +11,16 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jax_ops.models.checkpoint import Checkpoint
 from jax_ops.models.hub import first_line
+from jax_ops.text.tokenizer_settings import TokenizerSettings
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        settings = checkpoint.json("special_tokens_map.json") | checkpoint.json("tokenizer_config.json")
-        path, source = checkpoint.file("chat_template.jinja"), settings.get("chat_template")
+    def __init__(self, checkpoint: Checkpoint, settings: TokenizerSettings) -> None:
+        path, source = checkpoint.file("chat_template.jinja"), settings.values.get("chat_template")
         if isinstance(source, list):
             source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
         self.source = path.read_text("utf-8", "replace") if path else source
-        self._tokens = {
-            role: token.get("content") if isinstance(token, dict) else token
-            for role, token in settings.items()
-            if role.endswith("_token") and isinstance(token, str | dict)
-        }
+        self._tokens = {role: token.content for role, token in settings.named_tokens.items()}
 
     def render(self, messages: Sequence[Any]) -> str:
         """The text of the conversation, up to where the assistant's reply starts."""

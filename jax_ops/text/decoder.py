@@ -15,13 +15,16 @@ from jax_ops.text.memory import out_of_memory_advice
 from jax_ops.text.model import TextModel
 from jax_ops.text.results import Generation
 from jax_ops.text.tokenizer import read_tokenizer
+from jax_ops.text.tokenizer_settings import TokenizerSettings
 
 _CONTEXT_TOKENS = 8  # of the prompt, decoded along with a continuation
 
 
 class DecoderModel(TextModel):
     def __init__(self, checkpoint: Checkpoint, dtype: Any, max_batch_tokens: int | None) -> None:
-        self._tokenizer, self._chat = read_tokenizer(checkpoint), ChatTemplate(checkpoint)
+        tokenizer_settings = TokenizerSettings(checkpoint)
+        self._tokenizer = read_tokenizer(checkpoint, tokenizer_settings)
+        self._chat = ChatTemplate(checkpoint, tokenizer_settings)
         model = DECODERS[checkpoint.model_type].from_pretrained(checkpoint, dtype=dtype)
         self._generator = Generator(model, max_batch_tokens)
         super().__init__(checkpoint, model, ["generate"])

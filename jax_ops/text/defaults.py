@@ -4,40 +4,63 @@ import dataclasses
 from typing import Any
 
 from jax_ops.models.checkpoint import Checkpoint
+from jax_ops.text.tokenizer_settings import TokenizerSettings, read_module_config
 
 POOLINGS = ("mean", "cls", "max")
 
 _POOLING_FLAGS = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max"}
-_UNSUPPORTED = {
-    "sentence_bert_config.json": ("processing_kwargs", "query_length", "document_length", "query_expansion"),
-    "config_sentence_transformers.json": ("truncate_dim",),
-}
+_UNSUPPORTED_MODULE_OPTIONS = ("processing_kwargs", "query_length", "document_length", "query_expansion")
+_USAGE_FILE = "config_sentence_transformers.json"
 
 
 @dataclasses.dataclass(frozen=True)
 class Defaults:
     max_length: int
     lowercase: bool
-    prefix: str
+    prefix: str  # the default prompt of an embedding model
+    classifier_prefix: str  # that of a cross-encoder, which goes before the first text
     pooling: str = "mean"
     pools_prefix: bool = True
     normalize: bool = False
 
 
-def read_defaults(checkpoint: Checkpoint, longest: int) -> Defaults:
+def read_defaults(checkpoint: Checkpoint, longest: int, tokenizer: TokenizerSettings) -> Defaults:
     """`longest` is the most tokens that the model has positions for."""
-    for name, options in _UNSUPPORTED.items():
-        for option in filter(checkpoint.json(name).get, options):
-            raise checkpoint.error(f"{name}: the option {option} is not supported")
-    encoder, tokenizer = checkpoint.json("sentence_bert_config.json"), checkpoint.json("tokenizer_config.json")
-    if tokenizer.get("truncation_side") == "left":
-        raise checkpoint.error("tokenizer_config.json: the option truncation_side = 'left' is not supported")
-    limit = encoder.get("max_seq_length") or tokenizer.get("model_max_length") or longest
+    module_file, module = read_module_config(checkpoint)
+    for option in filter(module.get, _UNSUPPORTED_MODULE_OPTIONS):
+        raise checkpoint.error(f"{module_file}: the option {option} is not supported")
+    usage = checkpoint.json(_USAGE_FILE)
+    if usage.get("truncate_dim"):
+        raise checkpoint.error(f"{_USAGE_FILE}: the option truncate_dim is not supported")
+    if tokenizer.truncates_left:
+        raise checkpoint.error("the tokenizer's option truncation_side = 'left' is not supported")
+    limit = (
+        tokenizer.overrides.get("model_max_length")
+        or module.get("max_seq_length")
+        or tokenizer.values.get("model_max_length", tokenizer.values.get("max_len"))
+        or longest
+    )
     if not isinstance(limit, int | float) or limit < 1:
         raise checkpoint.error(f"max_seq_length or model_max_length must be a number from 1 on, got {limit!r}")
-    prompts = checkpoint.json("config_sentence_transformers.json")
-    prefix = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""
-    return Defaults(int(min(limit, longest)), bool(encoder.get("do_lower_case")), prefix, **_read_modules(checkpoint))
+    prompt, is_cross_encoder = _read_prompt(checkpoint, usage), usage.get("model_type") == "CrossEncoder"
+    return Defaults(
+        max_length=int(min(limit, longest)),
+        lowercase=bool(module.get("do_lower_case")),
+        prefix="" if is_cross_encoder else prompt,
+        classifier_prefix=prompt if is_cross_encoder and checkpoint.file("modules.json") else "",
+        **_read_modules(checkpoint),
+    )
+
+
+def _read_prompt(checkpoint: Checkpoint, usage: dict[str, Any]) -> str:
+    name, prompts = usage.get("default_prompt_name"), usage.get("prompts") or {}
+    if name is None:
+        return ""
+    if isinstance(prompts, dict) and isinstance(name, str):
+        known = dict.fromkeys(("query", "document")) | prompts  # these two always exist, if only empty
+        if name in known and isinstance(prompt := known[name] or "", str):
+            return prompt
+    raise checkpoint.error(f"{_USAGE_FILE}: default_prompt_name is {name!r:.60}, but prompts has no such text")
 
 
 def _read_modules(checkpoint: Checkpoint) -> dict[str, Any]:

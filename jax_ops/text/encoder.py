@@ -19,16 +19,18 @@ from jax_ops.text.rows import Pairs, RowMaker
 from jax_ops.text.runner import Runner
 from jax_ops.text.template import Template
 from jax_ops.text.tokenizer import read_tokenizer
+from jax_ops.text.tokenizer_settings import TokenizerSettings
 
 _PAIR_NAMES = {"rerank": ("query", "passages"), "answer": ("questions", "contexts")}
 
 
 class EncoderModel(TextModel):
     def __init__(self, checkpoint: Checkpoint, dtype: Any, max_batch_tokens: int | None) -> None:
-        tokenizer = read_tokenizer(checkpoint)
-        self._template = Template(checkpoint, tokenizer)
+        settings = TokenizerSettings(checkpoint)
+        tokenizer = read_tokenizer(checkpoint, settings)
+        self._template = Template(checkpoint, tokenizer, settings.gives_token_types)
         model = Bert.from_pretrained(checkpoint, dtype=dtype)
-        self._defaults = read_defaults(checkpoint, model.config.max_length)
+        self._defaults = read_defaults(checkpoint, model.config.max_length, settings)
         if self._defaults.lowercase:
             steps = [normalizers.Lowercase(), tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
@@ -132,6 +134,7 @@ class EncoderModel(TextModel):
 
     def _classify(self, texts: Iterable[str], max_length: int | None = None) -> Iterator[Classification]:
         limit = self._limit(max_length, self._template.size + 1)
+        texts = (self._defaults.classifier_prefix + text for text in texts)
         blocks = self._runner.run(heads.Logits(), self._rows.singles(texts, limit), limit)
         return itertools.chain.from_iterable(map(self._classifications, blocks))
 
@@ -143,6 +146,7 @@ class EncoderModel(TextModel):
 
     def _rerank(self, pairs: Pairs, max_length: int | None = None) -> Iterator[np.float32]:
         limit = self._limit(max_length, self._template.pair_size + 2)
+        pairs = ((self._defaults.classifier_prefix + query, passage) for query, passage in pairs)
         blocks = self._runner.run(heads.Logits(), self._rows.pairs(pairs, limit), limit)
         return itertools.chain.from_iterable(block[:, 0] for block in blocks)
 

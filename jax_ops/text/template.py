@@ -11,7 +11,8 @@ _PROBE = 2**31 - 1  # an id that no special token has
 class Template:
     """The special tokens around one text or a pair, learnt from what the tokenizer does to an example."""
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, token_types: bool = True) -> None:
+        """Without `token_types`, both texts of a pair have type 0."""
         probe = tokenizer.encode("a", add_special_tokens=False)
         probe.truncate(0)
         probe.pad(1, pad_id=_PROBE)
@@ -21,8 +22,9 @@ class Template:
         self._pair_before, self._between = as_ids(pair.ids[:first]), as_ids(pair.ids[first + 1 : second])
         self.pair_after = as_ids(pair.ids[second + 1 :])
         self.size, self.pair_size = len(single) - 1, len(pair) - 2
-        self.second_type = pair.type_ids[second]
-        if any(single.type_ids) or pair.type_ids != [0] * second + [self.second_type] * (len(pair) - second):
+        self.second_type = pair.type_ids[second] if token_types else 0
+        supported = [0] * second + [self.second_type] * (len(pair) - second)
+        if token_types and (any(single.type_ids) or pair.type_ids != supported):
             raise checkpoint.error(f"tokenizer.json: the token types {pair.type_ids} of a pair are not supported")
 
     def single(self, ids: Ids) -> Ids:
