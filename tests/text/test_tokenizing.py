@@ -57,7 +57,12 @@ def test_pairs_are_cut_and_joined_as_the_tokenizer_would(name):
     for limit in 20, 21:
         oracle.enable_truncation(limit)
         for (ids, second), pair in zip(RowMaker(tokenizer, template).pairs(pairs, limit), pairs, strict=True):
-            want = oracle.encode(*pair)
+            # Of two long texts, the longer keeps the odd token. `oracle.encode(*pair)` cannot say which that is from
+            # tokenizers 0.23 on, where it stops reading each text at the limit. So the oracle gets them whole.
+            whole = [tokenizer.encode(text, add_special_tokens=False) for text in pair]
+            want = oracle.post_process(*whole)
+            if min(map(len, whole)) < limit:
+                assert want.ids == oracle.encode(*pair).ids
             assert ids.tolist() == want.ids
             assert [template.second_type * (i >= second) for i in range(len(ids))] == want.type_ids
 
