@@ -7,15 +7,18 @@ from typing import Any, NamedTuple, overload
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ops._core import Implementation
 from jax_ops._core.arguments import as_index
-from jax_ops.models import bert_checkpoint
+from jax_ops.models import bert_checkpoint, stored_weights
 from jax_ops.models.bert_checkpoint import Heads
 from jax_ops.models.bert_config import BertConfig
 from jax_ops.models.bert_layers import Classifier, Dense, Embeddings, Initializer, Layer, dropout, split_key
-from jax_ops.models.checkpoint import Checkpoint, Source, as_dtype, save
+from jax_ops.models.checkpoint import Checkpoint, Source, as_dtype
+from jax_ops.models.checkpoint_files import MODULES
 from jax_ops.models.padded import call_packed
+from jax_ops.models.saving import save
 from jax_ops.ops.layers import bert_layers
 from jax_ops.ops.packed import Ragged, take_rows
 
@@ -92,8 +95,9 @@ class Bert(nnx.Module):
             config = BertConfig.parse(stored)
         except ValueError as error:
             raise checkpoint.error(f"config.json: {error}") from None
-        config = dataclasses.replace(config, companions=checkpoint.companions())
+        config = dataclasses.replace(config, companions=checkpoint.companions(MODULES))
         weights = checkpoint.weights([f"{config.family}."])
+        bert_checkpoint.resolve_tying(checkpoint, config, weights)
         heads, unused = bert_checkpoint.find_heads(checkpoint, config, weights), bert_checkpoint.UNUSED
         rngs = nnx.Rngs(0) if rngs is None else rngs
         pooler_rngs = head_rngs = None
@@ -110,9 +114,44 @@ class Bert(nnx.Module):
     def save_pretrained(self, folder: Source) -> None:
         """Writes a checkpoint that transformers loads, with the tokenizer of the one that was read.
 
-        A failure leaves what was in `folder` as it was.
+        Its config has the sizes and the head that the weights have now. It replaces any model in `folder`, and a
+        failure leaves the folder as it was.
         """
-        save(folder, *bert_checkpoint.stored_form(self, self.config, self._heads), self.config.companions)
+        heads = self._measured_heads()
+        stored = self._measured_config().as_stored()
+        if heads._replace(pooler=False) != self._heads._replace(pooler=False):
+            for option in "id2label", "label2id", "num_labels", "problem_type":  # they told of the head that went
+                stored.pop(option, None)
+        config = BertConfig.parse(stored)
+        outline = Bert(_Blueprint(config, heads, (None, None, None)), rngs=nnx.Rngs())
+        save(folder, *bert_checkpoint.stored_form(self, outline, config, heads), self.config.companions)
+
+    def _measured_config(self) -> BertConfig:
+        """The config with the sizes that the weights have now: a user may have dropped layers or grown a table."""
+        rows = lambda *path: stored_weights.size(self, path, 0)
+        return dataclasses.replace(
+            self.config,
+            vocab_size=rows("embeddings", "tokens"),
+            num_positions=rows("embeddings", "positions"),
+            num_token_types=0 if self.config.family == "distilbert" else rows("embeddings", "types"),
+            num_layers=len(self.layers),
+            intermediate_size=rows("layers", 0, "up", "weight") if len(self.layers) else self.config.intermediate_size,
+        )
+
+    def _measured_heads(self) -> Heads:
+        """The heads that the module has now. One of another size than the labels' gets the labels of a new head."""
+        labels: tuple[str, ...] = ()
+        if self.classifier is not None or self.tagger is not None:
+            last_layer = ("classifier", "out") if self.tagger is None else ("tagger",)
+            count = stored_weights.size(self, (*last_layer, "weight"), 0)
+            labels = self.labels if count == len(self.labels) else _label_names(count)
+        needs_pooler = self.classifier is not None and self.config.family == "bert"
+        return Heads(
+            pooler=self.pooler is not None or needs_pooler,
+            labels=labels,
+            labels_tokens=self.tagger is not None,
+            spans=self.span_head is not None,
+        )
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -157,19 +196,32 @@ class Bert(nnx.Module):
             if attention_mask is not None:
                 raise ValueError("Bert: Ragged ids take no attention_mask, because their offsets give the lengths")
             ids = Ragged(ids, input_ids.offsets, length)
-            return self._packed(ids, ids.position_ids, types, dropout_key, implementation)
+            return self._packed(ids, self._positions(ids, ids.position_ids), types, dropout_key, implementation)
 
         def run(model: Bert, key: Any, ids: Ragged, columns: jax.Array, types: jax.Array) -> Ragged:
-            # As in transformers, padding on the left takes up positions in BERT and none in RoBERTa.
-            positions = ids.position_ids if model.config.family == "roberta" else columns
-            return model._packed(ids, positions, types, key, implementation)
+            return model._packed(ids, model._positions(ids, columns), types, key, implementation)
 
         return call_packed(run, self, dropout_key, ids, attention_mask, types)
+
+    def _positions(self, ids: Ragged, columns: jax.Array) -> jax.Array:
+        """Each token's row of the position table, as in transformers.
+
+        BERT goes by the column, so padding on the left takes up positions. RoBERTa counts the tokens other than the
+        pad id, from that id on, and gives the pad id its own row even where the mask keeps it.
+        """
+        if self.config.family != "roberta":
+            return columns
+        pad_id = self.config.first_position - 1
+        counts = (ids.values != pad_id).astype(jnp.int32)
+        if any((sharding := jax.typeof(counts).sharding).spec):  # a sequence may lie across two shards
+            counts = jax.sharding.reshard(counts, NamedSharding(sharding.mesh, PartitionSpec()))
+        before = jnp.cumsum(counts) - counts
+        sequence_starts = jnp.arange(len(counts)) - ids.position_ids
+        return pad_id + counts * (before - before[sequence_starts] + 1)
 
     def _packed(self, ids: Ragged, positions: Any, types: Any, key: Any, implementation: Implementation) -> Ragged:
         real = _real_rows(ids)
         embedding_key, layers_key = split_key(key, 2)
-        positions += self.config.first_position
         tokens, positions, types = (jnp.where(real, index, 0) for index in (ids.values, positions, types))
         x = self.embeddings(tokens, positions, types, implementation).astype(self.dtype)
         hidden = Ragged(dropout(x, self.config.hidden_dropout, embedding_key), ids.offsets, ids.max_len)

@@ -1,15 +1,16 @@
 """How the weights and heads of `Bert` are named in the checkpoints of each family."""
 
-import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
+from jax_ops.models import stored_weights
 from jax_ops.models.bert_config import BertConfig
 from jax_ops.models.checkpoint import Checkpoint, Weights
+from jax_ops.models.stored_weights import WeightPath
 
 # Buffers that are not weights, and the heads that only pre-training uses.
 UNUSED = r"embeddings\.(position|token_type)_ids|(cls|lm_head|vocab_transform|vocab_layer_norm|vocab_projector)\..*"
@@ -39,6 +40,11 @@ _CLASSIFIERS = {
     "distilbert": {"classifier.hidden": "pre_classifier", "classifier.out": "classifier"},
     "roberta": {"classifier.hidden": "classifier.dense", "classifier.out": "classifier.out_proj"},
 }
+_MASKED_TOKEN_MATRICES = {
+    "bert": "cls.predictions.decoder.weight",
+    "distilbert": "vocab_projector.weight",
+    "roberta": "lm_head.decoder.weight",
+}
 _TOKEN_HEADS = {"span_head": "qa_outputs", "tagger": "classifier"}
 
 
@@ -49,6 +55,12 @@ class Heads(NamedTuple):
     labels: tuple[str, ...] = ()
     labels_tokens: bool = False  # the labels are for each token, and not for the sequence
     spans: bool = False
+
+
+def resolve_tying(checkpoint: Checkpoint, config: BertConfig, weights: Weights) -> None:
+    """The token embeddings may be stored only as the output matrix of the head for masked tokens."""
+    if checkpoint.config.get("tie_word_embeddings") is not False:
+        weights.fall_back(_BASE["embeddings.tokens"], _MASKED_TOKEN_MATRICES[config.family])
 
 
 def find_heads(checkpoint: Checkpoint, config: BertConfig, weights: Weights) -> Heads:
@@ -76,8 +88,10 @@ def find_heads(checkpoint: Checkpoint, config: BertConfig, weights: Weights) -> 
     return heads._replace(pooler=pooler, labels=labels, labels_tokens=tagger)
 
 
-def _stored_names(model: nnx.Module, config: BertConfig, prefix: str = "") -> Iterator[tuple[nnx.Param, list[str]]]:
-    """Each weight with the names of its parts in a checkpoint."""
+def _stored_names(
+    model: nnx.Module, config: BertConfig, prefix: str = ""
+) -> Iterator[tuple[WeightPath, nnx.Param, list[str]]]:
+    """Each weight with its path, and the names of its parts in a checkpoint."""
     modules = {ours: [prefix + theirs] for ours, theirs in _BASE.items()}
     modules |= {ours: [theirs] for ours, theirs in (_CLASSIFIERS[config.family] | _TOKEN_HEADS).items()}
     distilled = config.family == "distilbert"
@@ -88,30 +102,34 @@ def _stored_names(model: nnx.Module, config: BertConfig, prefix: str = "") -> It
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Param):
             module, leaf = ".".join(map(str, path[:-1])), path[-1]
-            yield node, modules.get(f"{module}.{leaf}") or [f"{name}.{leaf}" for name in modules[module]]
+            yield tuple(path), node, modules.get(f"{module}.{leaf}") or [f"{name}.{leaf}" for name in modules[module]]
 
 
 def fill(model: nnx.Module, config: BertConfig, weights: Weights) -> None:
     """Reads every weight that is still only a shape."""
-    for param, names in _stored_names(model, config):
+    for _, param, names in _stored_names(model, config):
         if isinstance(wanted := param.get_value(), jax.ShapeDtypeStruct):
             shape = (wanted.shape[0] // len(names), *wanted.shape[1:])
             parts = [weights.take(name, shape, wanted.dtype) for name in names]
             param.set_value(jax.device_put(np.concatenate(parts) if parts[1:] else parts[0]))
 
 
-def stored_form(model: nnx.Module, config: BertConfig, heads: Heads) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The config and the tensors from which transformers builds the same model."""
+def stored_form(
+    model: nnx.Module, outline: nnx.Module, config: BertConfig, heads: Heads
+) -> tuple[dict[str, object], dict[str, np.ndarray]]:
+    """The config and the tensors from which transformers builds the same model.
+
+    `outline` is the module that `config` and `heads` describe, with shapes for weights.
+    """
+    arrays = stored_weights.described_weights(model, outline)
     if heads.labels:
         task = "ForTokenClassification" if heads.labels_tokens else "ForSequenceClassification"
     else:
         task = "ForQuestionAnswering" if heads.spans else "Model"
     tensors: dict[str, np.ndarray] = {}
-    for param, names in _stored_names(model, config, "" if task == "Model" else f"{config.family}."):
-        tensors.update(zip(names, np.split(np.asarray(param[...]), len(names)), strict=True))
-    stored = json.loads(config.original)
-    stored.pop("torch_dtype", None)  # the former name of dtype
-    stored["dtype"] = next(iter(tensors.values())).dtype.name
+    for path, _, names in _stored_names(outline, config, "" if task == "Model" else f"{config.family}."):
+        tensors.update(zip(names, np.split(arrays[path], len(names)), strict=True))
+    stored = stored_weights.with_dtype(config.as_stored(), tensors.values())
     stored["architectures"] = [_ARCHITECTURES[config.model_type] + task]
     if heads.labels:
         stored.pop("num_labels", None)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jax_ops.models.checkpoint import Companions
+from jax_ops.models.checkpoint_files import Companions
 from jax_ops.models.options import ACTIVATIONS, check_fixed, read_choice, read_option
 
 MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta")
@@ -47,7 +47,7 @@ class BertConfig:
     classifier_dropout: float
     first_position: int
     original: str = dataclasses.field(repr=False)  # as JSON, to be saved with whatever else it holds
-    companions: Companions = dataclasses.field(default=(), repr=False)
+    companions: Companions = dataclasses.field(default=Companions(), repr=False)
 
     @property
     def max_length(self) -> int:
@@ -57,6 +57,14 @@ class BertConfig:
     def family(self) -> str:
         """XLM-R is RoBERTa with another tokenizer."""
         return self.model_type.removeprefix("xlm-")
+
+    def as_stored(self) -> dict[str, object]:
+        """What config.json is to hold: the options that were read, with the sizes and rates of these fields."""
+        stored = json.loads(self.original)
+        for field, (key, distilled_key, _) in _KEYS.items():
+            if key := distilled_key if self.model_type == "distilbert" else key:
+                stored[key] = getattr(self, field)
+        return stored
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "BertConfig":

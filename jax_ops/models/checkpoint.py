@@ -1,37 +1,25 @@
-"""Reads and writes checkpoints in the layout of transformers, whatever the family. Nothing is unpickled or run."""
+"""Reads checkpoints in the layout of transformers, whatever the family. Nothing is unpickled or run."""
 
 import json
 import os
 import re
-import shutil
-import uuid
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-import safetensors.numpy
 
-from jax_ops.models import hub
+from jax_ops.models import cache_gaps, hub
+from jax_ops.models import checkpoint_files as files
+from jax_ops.models.checkpoint_files import CONFIG, INDEX, WEIGHTS, Companions
 from jax_ops.models.hub import CheckpointError, first_line
 
 Source = str | os.PathLike[str]
-Companions = tuple[tuple[str, bytes], ...]  # (path, content): hashable, so a module can hold them as a static value
 
-_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-# tokenizer.json stands in for these, so a cache that another library has filled may lack them.
-_OLDER_TOKENIZER = ("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
-# The settings of sentence-transformers' encoder module. It reads the first of these names that has any.
-SENTENCE_CONFIGS = tuple(
-    f"sentence_{name}_config.json"
-    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-)
-_COMPANIONS = (
-    *(*_OLDER_TOKENIZER, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"),
-    *("modules.json", *SENTENCE_CONFIGS, "config_sentence_transformers.json", "[0-9]_*/config.json"),
-)
+_MODULES_WITH_WEIGHTS = ("Dense", "LayerNorm", "WeightedLayerPooling", "CNN", "LSTM")
 
 
 def as_dtype(dtype: Any) -> np.dtype:
@@ -44,32 +32,28 @@ def as_dtype(dtype: Any) -> np.dtype:
     raise ValueError(f"dtype must be float32, float16 or bfloat16, got {dtype!r}")
 
 
-def _companions_in(folder: Path) -> list[str]:
-    paths = (path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file())
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
-
-
 class Checkpoint:
     """A model's files, from a folder or a hub id. The weights are downloaded only once they are asked for."""
 
     def __init__(self, source: Source, revision: str | None = None) -> None:
         self.name = os.fspath(source)
-        self._on_hub = hub.is_hub_id(source)
-        if self._on_hub:
-            small_files = [_CONFIG, _INDEX, *_COMPANIONS]
-            self.folder = hub.download(self.name, revision, small_files, spare=_OLDER_TOKENIZER, quiet=True)
+        self._snapshot: hub.Snapshot | None = None
+        self._reported_gaps: set[str] = set()
+        if hub.is_hub_id(source):
+            self._snapshot = hub.Snapshot(self.name, revision, CONFIG, [INDEX, *files.DOWNLOADED_SETTINGS])
+            self.folder = self._snapshot.folder
         else:
             self.folder = Path(source).expanduser()
             if not self.name or not self.folder.is_dir():
                 raise self.error("is a file; name its folder" if self.folder.is_file() else "no such folder")
             if revision is not None:
                 raise self.error(f"is a folder, which has no revision {revision!r}")
-        if self.file(_CONFIG) is None:
-            raise self.error(f"has no {_CONFIG}")
-        self.config: dict[str, Any] = self.json(_CONFIG)
+        if self._stored(CONFIG) is None:
+            raise self.error(f"has no {CONFIG}")
+        self.config: dict[str, Any] = self.json(CONFIG)
         self.model_type = self.config.get("model_type")
         if not isinstance(self.model_type, str):
-            raise self.error(f"{_CONFIG} has no model_type")
+            raise self.error(f"{CONFIG} has no model_type")
         if self.config.get("quantization_config"):
             raise self.error("quantization_config is not supported")
 
@@ -81,9 +65,13 @@ class Checkpoint:
         return CheckpointError(f"{self.name}: {message}")
 
     def file(self, name: str) -> Path | None:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise self.error(f"refers to {name}, which lies outside its folder")
-        return path if (path := self.folder / name).is_file() else None
+        """None where the model has no such file. If it may have one that is not in the cache, the user is told."""
+        path = self._path(name)
+        if self._snapshot and self._snapshot.has(name):
+            self._snapshot.fetch([name], quiet=True)
+        if self._snapshot and self._is_gap(name):
+            self._report_gap(name, self._snapshot)
+        return path if path.is_file() else None
 
     def json(self, name: str, kind: type = dict) -> Any:
         """The content of a JSON file, which is empty where there is no such file."""
@@ -97,39 +85,103 @@ class Checkpoint:
             raise self.error(f"{name} must hold a JSON {'object' if kind is dict else 'array'}")
         return content
 
-    def companions(self) -> Companions:
-        """The tokenizer's and the tasks' files, which a saved copy of the model needs too."""
-        return tuple((name, (self.folder / name).read_bytes()) for name in _companions_in(self.folder))
+    def companions(self, task_settings: str) -> Companions:
+        """The files to save with the model. `task_settings` names the one that its family's tasks start from."""
+        try:
+            modules = files.module_folders(json.loads(self._content(files.MODULES) or "[]"))
+        except (ValueError, RecursionError):  # the tasks refuse such a file, and the module does not need it
+            modules = {}
+        # A Transformer in a folder of its own is a second copy of the weights, which training would leave behind.
+        copies = [folder for folder, kind in modules.items() if kind == "Transformer"]
+        folders = [folder for folder in modules if folder not in copies]
+        listed = (self._snapshot and self._snapshot.listing) or frozenset()
+        wanted = _without_pickled_twins(files.module_files(listed, folders))
+        if self._snapshot:
+            self._snapshot.fetch(wanted, quiet=True)
+        names = _without_pickled_twins(files.find_companions(self.folder, folders))
+
+        settings = [task_settings, files.TOKENIZER_CONFIG, *listed.intersection(files.SETTINGS)]
+        lacking = {name for name in (*settings, *wanted) if self._is_gap(name)}
+        lacking.update(f"{folder}/" for folder in copies)
+        for folder, kind in modules.items():
+            has_weights = f"{folder}/{WEIGHTS}" in names or f"{folder}/{files.PICKLED_WEIGHTS}" in names
+            if kind in _MODULES_WITH_WEIGHTS and not has_weights:
+                lacking.add(f"{folder}/{WEIGHTS}")
+        return Companions(tuple((name, (self.folder / name).read_bytes()) for name in names), tuple(sorted(lacking)))
 
     def weights(self, prefixes: Sequence[str] = ()) -> "Weights":
-        """The stored arrays, under their names without whichever of `prefixes` they have."""
-        names = [_WEIGHTS]
-        if self.file(_WEIGHTS) is None and self.file(_INDEX):
-            shards = self.json(_INDEX).get("weight_map")
+        """The stored arrays, under their names without whichever of `prefixes` they have.
+
+        As in transformers, a single file counts before an index, which may be left over from an earlier model.
+        """
+        names = [WEIGHTS]
+        if self._snapshot:
+            self._snapshot.fetch(names)
+        has_single_file = self._snapshot.has(WEIGHTS) if self._snapshot else self._stored(WEIGHTS)
+        if not has_single_file and self.file(INDEX):
+            shards = self.json(INDEX).get("weight_map")
             if not shards or not isinstance(shards, dict):
-                raise self.error(f"{_INDEX} has no weight_map")
+                raise self.error(f"{INDEX} has no weight_map")
             names = sorted({str(shard) for shard in shards.values()})
-        if self._on_hub and not all(map(self.file, names)):
-            hub.download(self.name, self.folder.name, [_CONFIG, *names])  # the folder is named after its commit
+            if self._snapshot:
+                self._snapshot.fetch(filter(files.is_inside, names))
         return Weights(self, map(self._open, names), prefixes)
 
     def _open(self, name: str) -> Any:
-        if (path := self.file(name)) is None:
-            pickles = "; pickled weights such as pytorch_model.bin are never loaded" if name == _WEIGHTS else ""
+        if (path := self._stored(name)) is None:
+            if self._snapshot and self._snapshot.has(name) is not False:
+                raise self._not_cached(name, self._snapshot)
+            pickles = f"; pickled weights such as {files.PICKLED_WEIGHTS} are never loaded" if name == WEIGHTS else ""
             raise self.error(f"has no {name}{pickles}")
         try:
             return safetensors.safe_open(path, framework="numpy")
         except (OSError, safetensors.SafetensorError) as error:
             raise self.error(f"{name} is truncated or is not a safetensors file: {first_line(error)}") from error
 
+    def _path(self, name: str) -> Path:
+        if not files.is_inside(name):
+            raise self.error(f"refers to {name}, which lies outside its folder")
+        return self.folder / name
+
+    def _stored(self, name: str) -> Path | None:
+        return path if (path := self._path(name)).is_file() else None
+
+    def _content(self, name: str) -> bytes | None:
+        return path.read_bytes() if (path := self._stored(name)) else None
+
+    def _is_gap(self, name: str) -> bool:
+        """Whether the cache lacks a file that the model may have, and that could change its results."""
+        if self._snapshot is None or self._stored(name) or (is_listed := self._snapshot.has(name)) is False:
+            return False
+        return cache_gaps.could_matter(name, bool(is_listed), self.config, self._content)
+
+    def _report_gap(self, name: str, snapshot: hub.Snapshot) -> None:
+        if snapshot.has(name) and name not in files.TOKEN_LISTS:  # tokenizer.json nearly always repeats those
+            raise self._not_cached(name, snapshot)
+        if name not in self._reported_gaps:
+            self._reported_gaps.add(name)
+            doubt = "" if snapshot.has(name) else ", which does not record whether the model has one"
+            message = f"{name} is not in the cache{doubt}, so {cache_gaps.consequence(name)}"
+            warnings.warn(f"{self.name}: {message}; load the model once with a network", stacklevel=2)
+
+    def _not_cached(self, name: str, snapshot: hub.Snapshot) -> CheckpointError:
+        cause = snapshot.failure or "the hub cannot be reached"
+        return self.error(f"{name} is not in the cache, and the download failed: {cause}")
+
+
+def _without_pickled_twins(names: Sequence[str]) -> list[str]:
+    """A module's pickled weights are copied, unopened, only where it has no others."""
+    twins = {name.removesuffix(WEIGHTS) + files.PICKLED_WEIGHTS for name in names if name.endswith(f"/{WEIGHTS}")}
+    return [name for name in names if name not in twins]
+
 
 class Weights:
     """Stored arrays, read one at a time. `finish` makes sure that none was overlooked."""
 
-    def __init__(self, checkpoint: Checkpoint, files: Iterable[Any], prefixes: Sequence[str]) -> None:
+    def __init__(self, checkpoint: Checkpoint, opened: Iterable[Any], prefixes: Sequence[str]) -> None:
         self._error = checkpoint.error
         self._places: dict[str, tuple[Any, str]] = {}
-        for file in files:
+        for file in opened:
             for stored in file.keys():  # noqa: SIM118 (not a dict)
                 name = stored.removeprefix(next(filter(stored.startswith, prefixes), ""))
                 name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
@@ -141,6 +193,12 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    def fall_back(self, name: str, twin: str) -> None:
+        """Reads the weight `name` from `twin` if only that is stored: of two tied weights, a file may keep either."""
+        if name not in self and twin in self:
+            self._places[name] = self._places.pop(twin)
+            self._unread = self._unread - {twin} | {name}
+
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:
             raise self._error(f"the weight {name} is missing")
@@ -149,7 +207,7 @@ class Weights:
 
     def take(self, name: str, shape: Sequence[int], dtype: Any) -> np.ndarray:
         if (found := self.shape(name)) != tuple(shape):
-            raise self._error(f"the weight {name} has shape {found}, but {_CONFIG} implies {tuple(shape)}")
+            raise self._error(f"the weight {name} has shape {found}, but {CONFIG} implies {tuple(shape)}")
         file, stored = self._places[name]
         if (kind := file.get_slice(stored).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
             raise self._error(f"the weight {name} has the type {kind}, which is not supported")
@@ -161,39 +219,3 @@ class Weights:
         if left := sorted(name for name in self._unread if not re.fullmatch(ignore, name)):
             others = f" (nor are {len(left) - 1} more)" if left[1:] else ""
             raise self._error(f"the weight {left[0]} is not part of any model that is supported{others}")
-
-
-def save(folder: Source, config: Mapping[str, Any], tensors: Mapping[str, Any], companions: Companions = ()) -> None:
-    """Writes a checkpoint. Nothing in `folder` changes until every file is whole and on the disk."""
-    folder = Path(folder).expanduser()
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"cannot save the model to {folder}, which is a file")
-    replacing = folder.is_dir()
-    stage = (folder if replacing else folder.parent) / f".saving-{uuid.uuid4().hex}"
-    stage.mkdir(parents=True)
-    try:
-        small = dict(companions) | {_CONFIG: json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"}
-        for name, content in small.items():
-            (stage / name).parent.mkdir(exist_ok=True)
-            (stage / name).write_bytes(content)
-        arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-        try:
-            safetensors.numpy.save_file(arrays, stage / _WEIGHTS, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write {folder / _WEIGHTS}: {first_line(error)}") from error
-        shutil.copymode(stage / _CONFIG, stage / _WEIGHTS)  # safetensors leaves it readable by its owner only
-        names = [_WEIGHTS, *small]
-        for name in names:
-            with open(stage / name, "rb") as file:
-                os.fsync(file.fileno())
-        if replacing:  # file by file, because the folder may hold other things of the user's
-            former = _companions_in(folder) if companions and (folder / _CONFIG).exists() else []
-            for name in names:
-                (folder / name).parent.mkdir(exist_ok=True)
-                os.replace(stage / name, folder / name)
-            for name in set(former) - set(names):  # the replaced model's settings must not pass for this one's
-                (folder / name).unlink()
-        else:
-            os.rename(stage, folder)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)

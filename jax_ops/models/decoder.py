@@ -13,11 +13,13 @@ from jax_ops._core import Implementation, values
 from jax_ops._core.arguments import as_index
 from jax_ops.models import decoder_checkpoint
 from jax_ops.models.bert_layers import Initializer
-from jax_ops.models.checkpoint import Checkpoint, Source, as_dtype, save
+from jax_ops.models.checkpoint import Checkpoint, Source, as_dtype
+from jax_ops.models.checkpoint_files import GENERATION_CONFIG
 from jax_ops.models.decoder_config import DecoderConfig
 from jax_ops.models.decoder_layers import Network, rotation, slopes
 from jax_ops.models.generation import Generator, Settings
 from jax_ops.models.padded import call_packed
+from jax_ops.models.saving import save
 from jax_ops.ops.attention import varlen_attention_qkv
 from jax_ops.ops.decode import rotate
 from jax_ops.ops.packed import Ragged, locate_rows, take_rows
@@ -66,14 +68,14 @@ class Decoder(Network):
     ) -> Self:
         """Reads a hub id or a folder."""
         checkpoint = Checkpoint.of(source, revision)
-        generation = checkpoint.json("generation_config.json")
+        generation = checkpoint.json(GENERATION_CONFIG)
         try:
             config = DecoderConfig.parse(checkpoint.config, cls.model_type, generation)
         except ValueError as error:
             raise checkpoint.error(f"config.json: {error}") from None
         weights = checkpoint.weights([decoder_checkpoint.LAYOUTS[cls.model_type].prefix])
-        tied = decoder_checkpoint.is_tied(config, weights)
-        config = dataclasses.replace(config, tied=tied, companions=checkpoint.companions())
+        tied = decoder_checkpoint.resolve_tying(config, weights)
+        config = dataclasses.replace(config, tied=tied, companions=checkpoint.companions(GENERATION_CONFIG))
         model = cls(_Blueprint(config), rngs=nnx.Rngs(), dtype=dtype, param_dtype=param_dtype)
         decoder_checkpoint.fill(model, config, weights)
         weights.finish(decoder_checkpoint.UNUSED)
@@ -82,9 +84,10 @@ class Decoder(Network):
     def save_pretrained(self, folder: Source) -> None:
         """Writes a checkpoint that transformers loads, with the tokenizer of the one that was read.
 
-        A failure leaves what was in `folder` as it was.
+        Its config has the sizes that the weights have now. It replaces any model in `folder`, and a failure leaves
+        the folder as it was.
         """
-        save(folder, *decoder_checkpoint.stored_form(self, self.config), self.config.companions)
+        save(folder, *decoder_checkpoint.stored_form(self), self.config.companions)
 
     def __call__(
         self,
@@ -167,7 +170,7 @@ class Decoder(Network):
         generator = Generator(self, max_batch_tokens, implementation)
         soft_rows, soft_ids = self._number_soft_prompt(soft_prompt, len(prompts))
         checked = [generator.check(i, ids, soft_ids[i]) for i, ids in enumerate(prompts)]
-        return [new_ids for _, new_ids in generator.run(checked, settings, soft_rows=soft_rows)]
+        return [new_ids for _, new_ids in generator.run([checked], settings, soft_rows=soft_rows)]
 
     def _number_soft_prompt(self, soft_prompt: Any, batch: int) -> tuple[jax.Array | None, np.ndarray]:
         """Its rows, and `[B, P]` ids past the vocabulary that stand for them."""
@@ -198,7 +201,7 @@ class Decoder(Network):
             return context, None
 
         x = self._embed(jnp.where(real, ids.values, 0), positions, soft_rows)
-        x, _ = self._layers(x, attend, [None] * config.num_layers, implementation)
+        x, _ = self._layers(x, attend, [None] * len(self.layers), implementation)
         return Ragged(jnp.where(real[:, None], self.final_norm(x), 0), ids.offsets, ids.max_len)
 
 

@@ -1,15 +1,19 @@
 """How the weights of a decoder are named and laid out in the checkpoints of each family."""
 
-import json
+import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
+from jax_ops.models import stored_weights
+from jax_ops.models.bert_layers import Initializer
 from jax_ops.models.checkpoint import Weights
 from jax_ops.models.decoder_config import DecoderConfig
+from jax_ops.models.decoder_layers import Network
+from jax_ops.models.stored_weights import WeightPath
 
 UNUSED = r"h\.\d+\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq"  # buffers that are not weights
 OUTPUT = "lm_head.weight"
@@ -72,6 +76,7 @@ LAYOUTS = {
 class _Stored(NamedTuple):
     """One of our weights as a checkpoint has it."""
 
+    path: WeightPath
     param: nnx.Param
     heights: dict[str, int]  # the parts that it is stacked from
     transposed: bool  # GPT-2's matrices are [in, out]
@@ -90,6 +95,7 @@ def _stored(model: nnx.Module, config: DecoderConfig) -> Iterator[_Stored]:
             names = [".".join(map(str, [layout.base.get(str(path[0]), OUTPUT), *path[1:]]))]
         shares = [config.num_heads, config.num_kv_heads, config.num_kv_heads] if len(names) == 3 else [1] * len(names)
         yield _Stored(
+            tuple(path),
             param,
             {name: shape[0] * share // sum(shares) for name, share in zip(names, shares, strict=True)},
             transposed=in_layer and config.model_type == "gpt2",
@@ -101,32 +107,58 @@ def _swap_row_groups(array: np.ndarray, outer: int, inner: int) -> np.ndarray:
     return array.reshape(outer, inner, -1).swapaxes(0, 1).reshape(array.shape)
 
 
-def is_tied(config: DecoderConfig, weights: Weights) -> bool:
-    """As in transformers, a stored output matrix that differs from the embeddings overrules the config."""
+def resolve_tying(config: DecoderConfig, weights: Weights) -> bool:
+    """Whether the embeddings are the output matrix too, in which case they may be stored under either name.
+
+    As in transformers, a stored output matrix that differs from the embeddings overrules the config.
+    """
+    tokens = LAYOUTS[config.model_type].base["tokens"]
+    if config.tied:
+        weights.fall_back(tokens, OUTPUT)
     if not config.tied or OUTPUT not in weights:
         return config.tied
-    names, shape = (LAYOUTS[config.model_type].base["tokens"], OUTPUT), (config.vocab_size, config.hidden_size)
+    names, shape = (tokens, OUTPUT), (config.vocab_size, config.hidden_size)
     embeddings, output = (weights.take(name, shape, np.float32) for name in names)
     return np.array_equal(embeddings, output)
 
 
 def fill(model: nnx.Module, config: DecoderConfig, weights: Weights) -> None:
-    for param, heights, transposed, interleaved in _stored(model, config):
+    for _, param, heights, transposed, interleaved in _stored(model, config):
         wanted, order = param.get_value(), -1 if transposed else 1
         parts = [weights.take(name, (rows, *wanted.shape[1:])[::order], wanted.dtype) for name, rows in heights.items()]
         array = np.concatenate(parts) if parts[1:] else parts[0].T if transposed else parts[0]
         param.set_value(jax.device_put(_swap_row_groups(array, config.num_heads, 3) if interleaved else array))
 
 
-def stored_form(model: nnx.Module, config: DecoderConfig) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def stored_form(model: Network) -> tuple[dict[str, object], dict[str, np.ndarray]]:
     """The config and the tensors from which transformers builds the same model."""
+    stored = _measured_config(model).as_stored()
+    try:
+        config = DecoderConfig.parse(stored, model.config.model_type)
+    except ValueError as error:
+        raise ValueError(f"cannot save the model: {error}") from None
+    outline = Network(config, model.dtype, Initializer(None, model.dtype, 0))
+    arrays = stored_weights.described_weights(model, outline)
     layout, tensors = LAYOUTS[config.model_type], {}
-    for param, heights, transposed, interleaved in _stored(model, config):
-        array = np.asarray(param[...])
-        array = _swap_row_groups(array, 3, config.num_heads) if interleaved else array
+    for path, _, heights, transposed, interleaved in _stored(outline, config):
+        array = _swap_row_groups(arrays[path], 3, config.num_heads) if interleaved else arrays[path]
         for name, part in zip(heights, np.split(array, np.cumsum(list(heights.values()))[:-1]), strict=True):
             tensors[name if name == OUTPUT else layout.prefix + name] = part.T if transposed else part
-    stored = json.loads(config.original)
-    stored.pop("torch_dtype", None)  # the former name of dtype
-    stored |= {"dtype": array.dtype.name, "architectures": [layout.architecture], "tie_word_embeddings": config.tied}
-    return stored, tensors
+    stored["architectures"] = [layout.architecture]
+    return stored_weights.with_dtype(stored, tensors.values()), tensors
+
+
+def _measured_config(model: Network) -> DecoderConfig:
+    """The config with the sizes that the weights have now: a user may have dropped layers or grown a table."""
+    config = dataclasses.replace(
+        model.config,
+        vocab_size=stored_weights.size(model, ("tokens",), 0),
+        num_layers=len(model.layers),
+        tied=model.output is None,
+    )
+    if model.positions is not None:
+        config = dataclasses.replace(config, max_length=stored_weights.size(model, ("positions",), 0))
+    if len(model.layers):
+        width = stored_weights.size(model, ("layers", 0, "down", "weight"), 1)
+        config = dataclasses.replace(config, intermediate_size=width)
+    return config

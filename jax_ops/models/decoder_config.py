@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops.models.checkpoint import Companions
+from jax_ops.models.checkpoint_files import Companions
 from jax_ops.models.options import ACTIVATIONS, check_fixed, read_choice, read_option
 
 # Options of transformers that change the computation, each with the one value that is implemented.
@@ -20,6 +20,21 @@ _FIXED = {
     "rope_interleaved": False,
     "scale_attn_by_inverse_layer_idx": False,
     "scale_attn_weights": True,
+}
+# The sizes that follow the weights when a model is saved: each with its key, and any other that transformers takes.
+_RESIZABLE: dict[str, dict[str, tuple[str, ...]]] = {
+    "gpt2": {
+        "vocab_size": ("vocab_size",),
+        "num_layers": ("n_layer", "num_hidden_layers"),
+        "intermediate_size": ("n_inner",),
+        "max_length": ("n_positions", "max_position_embeddings"),
+    },
+    "llama": {
+        "vocab_size": ("vocab_size",),
+        "num_layers": ("num_hidden_layers",),
+        "intermediate_size": ("intermediate_size",),
+    },
+    "bloom": {"vocab_size": ("vocab_size",), "num_layers": ("n_layer", "num_hidden_layers")},
 }
 _BLOOM_MAX_LENGTH = 16384  # ALiBi sets no limit of its own; this is eight times what BLOOM was trained on
 
@@ -45,7 +60,16 @@ class DecoderConfig:
     attention_bias: bool = True
     mlp_bias: bool = True
     rope_frequencies: tuple[float, ...] = dataclasses.field(default=(), repr=False)
-    companions: Companions = dataclasses.field(default=(), repr=False)
+    companions: Companions = dataclasses.field(default=Companions(), repr=False)
+
+    def as_stored(self) -> dict[str, object]:
+        """What config.json is to hold: the options that were read, with the sizes of these fields."""
+        stored = json.loads(self.original)
+        as_read = _READERS[self.model_type](stored)
+        for field, keys in _RESIZABLE[self.model_type].items():
+            if (size := getattr(self, field)) != as_read[field]:
+                stored |= {key: size for key in keys if key in stored or key == keys[0]}
+        return stored | {"tie_word_embeddings": self.tied}
 
     @classmethod
     def parse(
