@@ -73,7 +73,8 @@ traced, so changing them never recompiles.
 - **Wrong values** raise `ValueError` in an eager call: an id outside its table, offsets that do not start at 0,
   decrease or pass the buffer, a sequence longer than its stated maximum, a write past capacity. Under `jit` nothing is
   touched out of bounds: a bad id gives a row of NaN (0 in an integer result), and rows past capacity are dropped.
-  `jax.experimental.checkify` reports them there.
+  Attention over a sequence longer than its stated maximum is right or NaN, and so are its derivatives.
+  `jax.experimental.checkify` reports wrong values there.
 - **Spare rows and padding**, NaN included, never reach a real row or a gradient of an op that is given offsets or
   lengths. Results and gradients there are zero unless stated. Empty sequences and empty batches are valid.
 - **Transformations.** Every op works under `jit`, `vmap`, `jvp` and `grad`. A row-wise op stays sharded on its rows,

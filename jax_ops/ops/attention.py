@@ -124,6 +124,9 @@ def varlen_attention(
     keeps keys `j <= p`, and ALiBi adds `-alibi_slopes[h] * abs(p - j)` after scaling. A query with no key to see
     gives zeros, as do spare rows. Dropout acts on the probabilities, with a mask that `dropout_key` decides.
 
+    The kernels do not read the maximum lengths, but the twin pads to them, and it also gives forward-mode and second
+    derivatives. Under `jit`, what the twin computes for a longer sequence is NaN.
+
     In FlashAttention: `flash_attn_varlen_func`.
     """
     name = "varlen_attention"
