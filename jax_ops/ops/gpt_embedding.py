@@ -12,6 +12,7 @@ from jax_ops._core.signature import Signature
 from jax_ops._core.values import lengths_outside
 from jax_ops.ops import costs
 from jax_ops.ops.contexts import look_up
+from jax_ops.ops.many_arrays import concatenate_many
 
 
 def _embed(table: Any, pos_table: Any, ids: Any, start_step: Any, prompt: Any, slots: Any, in_prompt: Any) -> jax.Array:
@@ -99,8 +100,10 @@ def _stack_prompts(table: jax.Array, prompts: Sequence[jax.Array]) -> tuple[jax.
     """Prompts of different lengths as one padded array, and those lengths."""
     _PROMPT_LIST.match((table, prompts), {})
     rows = [len(prompt) for prompt in prompts]
-    padded = [jnp.pad(prompt, ((0, max(rows) - len(prompt)), (0, 0))) for prompt in prompts]
-    return jnp.stack(padded) if padded else jnp.zeros((0, 0, table.shape[1]), table.dtype), jnp.array(rows, jnp.int32)
+    longest = max(rows, default=0)
+    padded = [jnp.pad(prompt, ((0, longest - len(prompt)), (0, 0)))[None] for prompt in prompts]
+    stacked = concatenate_many(padded) if padded else jnp.zeros((0, 0, table.shape[1]), table.dtype)
+    return stacked, jnp.array(rows, jnp.int32)
 
 
 def gpt_embedding(

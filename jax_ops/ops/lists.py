@@ -13,6 +13,7 @@ from jax_ops._core.arguments import as_factor, as_index, as_real
 from jax_ops.ops import list_costs
 from jax_ops.ops.attention_reference import masked_softmax
 from jax_ops.ops.linear import matmul_precision
+from jax_ops.ops.many_arrays import concatenate_many, split_many
 
 Arrays = Sequence[jax.Array]
 _AROUND_AXIS = ["*outer", "*inner"]
@@ -26,7 +27,7 @@ def _is_empty(members: Any) -> bool:
 _SPLIT = Op(
     "split_batch",
     "x: Data[*outer N *inner] -> Data[*outer 1 *inner]*N",
-    lambda x, axis: jnp.split(x, x.shape[axis], axis) if x.shape[axis] else [],
+    lambda x, axis: split_many(x, [1] * x.shape[axis], axis % x.ndim),
     independent=_AROUND_AXIS,
 )
 
@@ -40,7 +41,7 @@ def split_batch(x: jax.Array, axis: int = -1, *, implementation: Implementation 
 
 
 _CAT = Op(
-    "cat_batch", "xs: Data[*outer 1 *inner]*N -> Data[*outer N *inner]", jnp.concatenate, independent=_AROUND_AXIS
+    "cat_batch", "xs: Data[*outer 1 *inner]*N -> Data[*outer N *inner]", concatenate_many, independent=_AROUND_AXIS
 )
 
 

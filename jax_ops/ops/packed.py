@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core.arguments import as_index, as_static
+from jax_ops.ops.many_arrays import concatenate_many, split_many
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -62,15 +63,23 @@ class Ragged:
         spare = 0 if capacity is None else capacity - sum(lengths)
         if spare < 0:
             raise ValueError(f"Ragged.from_list: capacity is {capacity}, but the arrays have {sum(lengths)} rows")
-        values = numpy.concatenate([*typed.values(), numpy.zeros((spare, *like.shape[1:]), like.dtype)])
+        parts = [*typed.values(), numpy.zeros((spare, *like.shape[1:]), like.dtype)]
+        values: Any = concatenate_many(parts) if on_device else np.concatenate(parts)
         if values.dtype == np.int64 and not jax.config.read("jax_enable_x64"):
             values = as_index(values)
         return cls(jnp.asarray(values), jnp.asarray(np.cumsum([0, *lengths], dtype=np.int32)), max(lengths, default=0))
 
     def to_list(self) -> list[jax.Array]:
         """The sequences, without the spare rows. Needs concrete offsets."""
-        offsets = np.asarray(self.offsets).tolist()
-        return [jax.lax.dynamic_slice_in_dim(self.values, a, b - a) for a, b in itertools.pairwise(offsets)]
+        offsets, rows = np.asarray(self.offsets).tolist(), len(self.values)
+        sizes = np.diff([0, *offsets, rows]).tolist()
+        if min(sizes) < 0:
+            raise ValueError(f"Ragged.to_list: offsets must not decrease, and must lie within the {rows} packed rows")
+        if isinstance(self.values, jax.core.Tracer):  # the gradient of each slice would be as large as all the values
+            return split_many(self.values, sizes)[1:-1]
+        values = jnp.asarray(self.values)
+        # Slices compile once for each length, and splits once for each list of lengths.
+        return [jax.lax.dynamic_slice_in_dim(values, a, b - a) for a, b in itertools.pairwise(offsets)]
 
     @property
     def lengths(self) -> jax.Array:

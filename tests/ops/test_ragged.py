@@ -62,6 +62,8 @@ def test_stacks_map_like_a_loop():
         (lambda: Ragged.from_list([[1, 2, 3]], 2), ValueError, "capacity is 2, but the arrays have 3 rows"),
         (lambda: Ragged.from_list([np.ones((1, 2)), np.ones((1, 3))]), ValueError, r"arrays\[1\] must have rows of"),
         (lambda: Ragged.from_list([1, 2]), ValueError, r"arrays\[0\] must have shape \[length, ...\]"),
+        (lambda: Ragged(np.ones(4), [0, 3, 5], 3).to_list(), ValueError, "must lie within the 4 packed rows"),
+        (lambda: Ragged(np.ones(4), [0, 3, 2], 3).to_list(), ValueError, "to_list: offsets must not decrease"),
         (lambda: Ragged(np.ones(2), [0.0, 2.0], 2), TypeError, "offsets must be int32 or int64, got float64"),
         (lambda: Ragged(np.ones(2), [[0, 2]], 2), ValueError, r"offsets must have shape \[B\+1\]"),
         (lambda: Ragged(np.ones(2), [0, 2], -1), ValueError, "max_len must be an integer from 0 on"),
