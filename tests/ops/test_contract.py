@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import re
 
 import jax
@@ -13,6 +14,7 @@ from jax.experimental import checkify
 import jax_ops
 from jax_ops._core import extension
 from tests.ops.cases import SPECS
+from tests.ops.slices import slices
 from tests.ops.spec import is_float
 
 PLATFORM = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -65,15 +67,22 @@ def assert_close(results, expected, tolerance, plain=None):
         np.testing.assert_allclose(result.astype(np.float64), wanted, rtol=0, atol=allowed, err_msg=f"result {i}")
 
 
+def assert_fair_yardstick(plain, expected, dtype):
+    """The errors of plain 16-bit gradients widen a tolerance, so they must be those of a few roundings."""
+    assert_close(plain, expected, 4 * float(jnp.finfo(dtype).eps))
+
+
 @pytest.mark.parametrize("spec, case, dtype", table(lambda s: [(c, t) for c in s.cases for t in s.dtypes]))
 def test_equals_oracle(spec, case, dtype):
     args = spec.draw(case, dtype)
     expected = oracle(spec, args, args.arrays)
     twin = bound(spec, args, "reference")
+    twin_tolerance = spec.tolerance if dtype == "float32" else 2 * float(jnp.finfo(dtype).eps)
     plain = twin(*args.arrays)
-    assert_close(plain, expected, spec.tolerance if dtype == "float32" else 2 * float(jnp.finfo(dtype).eps))
+    assert_close(plain, expected, twin_tolerance)
     if spec.rounds_between_steps:
         plain = jax.jit(twin, compiler_options=EVERY_ROUNDING)(*args.arrays)
+        assert_close(plain, expected, twin_tolerance)
 
     kernel = jax.jit(bound(spec, args, "kernel"))
     if not spec.has_kernel(PLATFORM, args.arrays):
@@ -100,14 +109,46 @@ def test_eager_default_and_lowerings(spec, case):
         assert calls_handler(spec, traced.lower(lowering_platforms=("cuda",)))
 
 
-@pytest.mark.parametrize("mapped", ["all", "first", "last float"])
-@pytest.mark.parametrize("spec, case", table(transformed))
+def mappings(arrays):
+    """{name: the positions of the mapped operands}, without repeats."""
+    floats = [i for i, x in enumerate(arrays) if is_float(x)]
+    choices = {
+        "all": list(range(len(arrays))),
+        "first": [0],
+        "last float": floats[-1:] or [len(arrays) - 1],
+        "all but floats": [i for i in range(len(arrays)) if i not in floats],
+    }
+    distinct = {}
+    for name, positions in choices.items():
+        if positions and positions not in distinct.values():
+            distinct[name] = positions
+    return distinct
+
+
+def mapped_cases(spec):
+    return [(case, name) for (case,) in transformed(spec) for name in mappings(spec.draw(case, spec.dtypes[0]).arrays)]
+
+
+def assert_each_operand_shows(spec, args, steps, chosen):
+    """An op that mixed up any two slices of any one mapped operand must miss the expected results."""
+
+    def shows(i, own, other):
+        mixed = [*own[:i], other[i], *own[i + 1 :]]
+        pairs = zip(oracle(spec, args, mixed), oracle(spec, args, own), strict=True)
+        return not all(np.allclose(a, b, rtol=1e-4, atol=1e-4, equal_nan=True) for a, b in pairs)
+
+    for i in chosen:
+        is_read = i not in spec.unread and args.arrays[i].size > 0
+        for one, another in itertools.combinations(steps, 2):
+            assert (shows(i, one, another) or shows(i, another, one)) == is_read, f"operand {i}"
+
+
+@pytest.mark.parametrize("spec, case, mapped", table(mapped_cases))
 def test_vmap_equals_loop(spec, case, mapped):
     args = spec.draw(case, spec.dtypes[0])
-    floats = [i for i, x in enumerate(args.arrays) if is_float(x)] or [len(args.arrays) - 1]
-    chosen = {"all": range(len(args.arrays)), "first": [0], "last float": floats[-1:]}[mapped]
-    vary = lambda x, step: (x * (1 + step / 4)).astype(x.dtype) if is_float(x) else x
-    steps = [[vary(x, step) if i in chosen else x for i, x in enumerate(args.arrays)] for step in range(3)]
+    chosen = mappings(args.arrays)[mapped]
+    steps = slices(args.arrays, chosen)
+    assert_each_operand_shows(spec, args, steps, chosen)
     axes = [min(1, x.ndim) if i in chosen else None for i, x in enumerate(args.arrays)]
     stacked = [xs[0] if axis is None else np.stack(xs, axis) for *xs, axis in zip(*steps, axes, strict=True)]
     expected = [np.stack(xs) for xs in zip(*(oracle(spec, args, step) for step in steps), strict=True)]
@@ -145,6 +186,15 @@ class Differentiable:
         )
         return [(a - b) / (2 * step) for a, b in zip(moved(np.float64(step)), moved(np.float64(-step)), strict=True)]
 
+    def assert_gradients(self, gradients, tangents, cotangents):
+        """Each gradient, along its tangent, against the oracle's finite difference."""
+        for i, gradient in enumerate(map(np.asarray, gradients)):
+            assert not gradient[np.isnan(self.primals[i])].any(), f"gradient {i} is not zero in the padding"
+            along = self.oracle_jvp([t * (i == j) for j, t in enumerate(tangents)])
+            expected = sum(np.nansum(c * d) for c, d in zip(cotangents, along, strict=True))
+            terms = gradient.astype(np.float64) * tangents[i]
+            assert terms.sum() == pytest.approx(expected, abs=1e-4 * np.linalg.norm(terms) + 1e-6), f"gradient {i}"
+
     def gradients(self, function, primals, cotangents):
         pull_back = lambda primals, cotangents: jax.vjp(self.of_floats(function), *primals)[1](cotangents)
         return jax.jit(pull_back).lower(primals, cotangents), (primals, cotangents)
@@ -165,12 +215,7 @@ def test_jvp_and_grad_equal_finite_differences(spec, case):
 
     cotangents = [np.where(np.isfinite(x), c, 0) for x, c in zip(results, problem.random_like(results), strict=True)]
     lowered, operands = problem.gradients(function, problem.primals, cotangents)
-    for i, gradient in enumerate(map(np.asarray, lowered.compile()(*operands))):
-        assert not gradient[np.isnan(problem.primals[i])].any(), f"gradient {i} is not zero in the padding"
-        along = problem.oracle_jvp([t * (i == j) for j, t in enumerate(tangents)])
-        expected = sum(np.nansum(c * d) for c, d in zip(cotangents, along, strict=True))
-        terms = gradient.astype(np.float64) * tangents[i]
-        assert terms.sum() == pytest.approx(expected, abs=1e-4 * np.linalg.norm(terms) + 1e-6), f"gradient {i}"
+    problem.assert_gradients(lowered.compile()(*operands), tangents, cotangents)
 
 
 @pytest.mark.parametrize("spec, case, dtype", table(lambda s: [(c, t) for c in s.backward for t in s.dtypes]))
@@ -182,7 +227,12 @@ def test_backward_kernel_equals_float32_twin(spec, case, dtype):
     # Left to itself, XLA on a GPU skips the twin's roundings, and it would be plain 16-bit jnp no longer.
     run = lambda lowered, operands: lowered.compile(EVERY_ROUNDING)(*operands)
     expected = run(*problem.gradients(twin, widen(problem.primals), widen(cotangents)))
-    plain = expected if dtype == "float32" else run(*problem.gradients(twin, problem.primals, cotangents))
+    if dtype == "float32":
+        plain = expected
+        problem.assert_gradients(expected, problem.random_like(problem.primals), cotangents)
+    else:
+        plain = run(*problem.gradients(twin, problem.primals, cotangents))
+        assert_fair_yardstick(plain, expected, dtype)
     lowered, operands = problem.gradients(bound(spec, problem.args, "kernel"), problem.primals, cotangents)
     assert re.search(r"custom_call @jax_ops_\w+_backward", lowered.as_text())
     assert_close(run(lowered, operands), expected, 10 * spec.tolerance, plain)

@@ -11,6 +11,7 @@ import pytest
 
 import jax_ops
 from tests.ops.cases import SPECS
+from tests.ops.slices import slices
 from tests.ops.spec import Draw
 from tests.ops.test_contract import assert_close, bound, fastest, oracle
 
@@ -122,9 +123,9 @@ def test_int64_values_do_not_wrap_into_range(x64):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_nested_vmap_equals_loops(name):
-    """The outer map draws all arrays anew, random ids included; the inner one changes the first array alone."""
+    """The outer map changes all the other arrays, integers included; the inner one changes the first array alone."""
     spec, args = first_case(name)
-    draws = [first_case(name, seed)[1].arrays for seed in "ab"]
+    draws = slices(args.arrays, range(len(args.arrays)))[:2]
     expected = [[oracle(spec, args, [inner[0], *outer[1:]]) for inner in draws] for outer in draws]
     stacked = [np.stack(arrays) for arrays in zip(*draws, strict=True)]
     rest = len(stacked) - 1

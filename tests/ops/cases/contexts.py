@@ -106,7 +106,7 @@ SPECS = [
         fill_caches,
         dtypes=("float32", "bfloat16"),
         cases={
-            "second iteration": caches([2, 0, 3, 4, 2], 3, 2, 16, 8, 3, 5, local_batch_size=2, ite=np.array(1, "i4")),
+            "third iteration": caches([4, 2, 5, 6, 4], 3, 2, 16, 8, 3, 5, local_batch_size=2, ite=np.array(2, "i4")),
             "eight chunks": caches([1, 0, 1], 2, 3, 64, 8, 34, 40),
             "chunked keys": caches([1, 2, -1], 2, 2, 12, 4, 4, 6, chunked=True),
             "odd sizes": caches([0, 0], 1, 1, 9, 3, 5, 5),

@@ -129,6 +129,7 @@ SPECS = [
     Spec(
         jax_ops.nested_add,
         lambda x, y: like(x, x.values + y.values),
+        unread=(3,),
         cases={
             "heads": adding([3, 0, 2], 2, 8),
             "unaligned rows": adding([2], 770),
@@ -181,6 +182,7 @@ SPECS = [
     Spec(
         jax_ops.nested_to_mask,
         lambda x, length=None: np.arange(length or x.max_len) >= np.diff(x.offsets)[:, None],
+        unread=(0,),
         dtypes=("float32",),
         cases={
             "odd width": lambda d: Args(Ragged(d.ints(9, 12), offsets([3, 0, 7]), 7)),
