@@ -10,8 +10,9 @@ import pytest
 import jax_ops
 from jax_ops.ops.linear import linear, linear_add_norm
 from tests.ops.cases.attention import level_scores
+from tests.ops.gradient_oracle import attention_and_gradients
 from tests.ops.spec import Draw, offsets
-from tests.ops.test_contract import assert_close
+from tests.ops.test_contract import assert_close, assert_fair_yardstick
 
 
 def pull_back(function, cotangent, *primals):
@@ -37,7 +38,9 @@ def test_feed_forward_gradients_are_as_exact_as_plain_jnp(dtype):
     plain_gradients = jax.jit(functools.partial(pull_back, plain))
     compiled = jax.jit(functools.partial(pull_back, fused)).lower(*args).compile()
     assert "jax_ops_gelu_backward" in compiled.as_text() and "jax_ops_bert_add_norm_backward" in compiled.as_text()
-    assert_close(compiled(*args), plain_gradients(*map(np.float32, args)), 2e-5, plain_gradients(*args))
+    expected, yardstick = plain_gradients(*map(np.float32, args)), plain_gradients(*args)
+    assert_fair_yardstick(yardstick, expected, dtype)
+    assert_close(compiled(*args), expected, 2e-5, yardstick)
 
 
 def test_gradients_have_the_same_bits_on_every_call():
@@ -58,16 +61,25 @@ def test_gradients_have_the_same_bits_on_every_call():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_dropout_has_one_mask_forward_and_backward(dtype):
-    """With identity matrices as the values and the cotangent, the result and d_v each spell out the weights."""
-    zeros, identity = np.zeros((64, 2, 64), dtype), np.eye(64, dtype=dtype)[:, None].repeat(2, 1)
+    """With identity matrices as the values and the cotangent, the result and d_v each spell out the weights.
+
+    All scores are zero. Head 0 has the identity as its keys and head 1 as its queries, so that d_q of the one and d_k
+    of the other spell out the scores' gradient.
+    """
+    identity = np.eye(64, dtype=dtype)[:, None].repeat(2, 1)
+    q, k = identity.copy(), identity.copy()
+    q[:, 0] = k[:, 1] = 0
 
     @jax.jit
     def weights(key):
-        how = {"max_seq_len_q": 64, "dropout_rate": 0.5, "dropout_key": key, "implementation": "kernel"}
-        out, vjp = jax.vjp(lambda v: jax_ops.varlen_attention(zeros, zeros, v, offsets([64]), **how), identity)
-        return out.astype(jnp.float32), vjp(identity)[0].T.astype(jnp.float32)
+        how = {"max_seq_len_q": 64, "scale": 1, "dropout_rate": 0.5, "dropout_key": key, "implementation": "kernel"}
+        out, vjp = jax.vjp(lambda *qkv: jax_ops.varlen_attention(*qkv, offsets([64]), **how), q, k, identity)
+        d_q, d_k, _ = vjp(jnp.ones_like(out))
+        d_scores = jnp.stack([d_q[:, 0], d_k[:, 1].T], axis=1)
+        return out.astype(jnp.float32), vjp(identity)[2].T.astype(jnp.float32), d_scores
 
-    forward, backward = weights(jax.random.key(0))
+    forward, backward, d_scores = jax.device_get(weights(jax.random.key(0)))
+    assert_close([d_scores], [forward - forward.mean(-1, keepdims=True)], 5e-5)
     np.testing.assert_allclose(forward, backward, rtol=1e-5)
     np.testing.assert_allclose(np.unique(forward), [0, 2 / 64], rtol=1e-5)
     kept, with_other_key = np.asarray(forward) > 0, np.asarray(weights(jax.random.key(1))[0]) > 0
@@ -89,28 +101,40 @@ def test_nan_in_one_sequence_or_in_a_spare_cotangent_stays_there(dtype):
 
 
 @pytest.mark.parametrize("level", [-1e5, 1e4])
-def test_extreme_scores_have_finite_gradients(level):
+def test_extreme_scores_have_the_right_gradients(level):
     """The saved log-sum-exp is a float32, so at this size the weights come back within a few percent."""
     q, k, v, cuts = level_scores(level)(Draw("bfloat16", "extreme")).arrays
-    gradients, expected = (attention_gradients(how, q, k, v, cuts) for how in ("kernel", "reference"))
-    assert all(jnp.isfinite(gradient).all() for gradient in gradients)
-    assert_close(gradients[2:], expected[2:], 0.03)
+    d_q, d_k, d_v = (np.asarray(x).astype(np.float64) for x in attention_gradients(q, k, v, cuts))
+    _, wanted_q, wanted_k, wanted_v = attention_and_gradients(q, k, v, v, scale=1)
+    # Column 0 holds the level, so it is judged apart. In d_q it is a sum that cancels, times the keys' level.
+    assert_close(
+        [d_q[..., 1:], d_k[..., 0], d_k[..., 1:], d_v],
+        [wanted_q[..., 1:], wanted_k[..., 0], wanted_k[..., 1:], wanted_v],
+        0.03,
+    )
+    assert abs(d_q[..., 0]).max() < 0.03 * abs(float(k[0, 0, 0])) * abs(wanted_q).max()
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def attention_gradients(implementation, q, k, v, cuts):
-    how = {"cu_seq_lens_q": cuts, "max_seq_len_q": len(q), "scale": 1, "implementation": implementation}
+@jax.jit
+def attention_gradients(q, k, v, cuts):
+    how = {"cu_seq_lens_q": cuts, "max_seq_len_q": len(q), "scale": 1, "implementation": "kernel"}
     return pull_back(functools.partial(jax_ops.varlen_attention, **how), v, q, k, v)
 
 
 @pytest.mark.parametrize("cuts", [[0, 200, -70, 9, 0, 130, 0, 700], [90, 20, 2**31 - 1, -(2**31), 5, 5, 3, 1]])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_wrong_offsets_lead_nowhere_else(dtype, cuts):
-    """The sanitizer watches this one; here, the operands must come through unchanged."""
+    """Offsets past either end must act as that end, or rows from outside the buffer would enter the gradient.
+
+    Out of order, their sequences overlap and the gradient is unspecified. That call is for the sanitizer to watch.
+    """
     qkv = Draw(dtype, "wrong").floats(200, 3, 64)
-    on_device = jnp.array(qkv)
+    on_device, in_order = jnp.array(qkv), np.sort(np.int32(cuts))
     jax.block_until_ready(causal_gradient(on_device, np.int32(cuts)))
     np.testing.assert_array_equal(on_device, qkv)
+    gradient, expected = (np.float32(causal_gradient(on_device, x)[0]) for x in (in_order, in_order.clip(0, 200)))
+    assert np.isfinite(expected).all() and expected.any((1, 2)).all()
+    np.testing.assert_array_equal(gradient, expected)
 
 
 @jax.jit
@@ -127,15 +151,32 @@ def test_a_bad_id_adds_to_no_row_of_its_table():
     np.testing.assert_array_equal(gradient(np.int32([-1, 1, 4])), gradient(good) * (np.arange(4) == 1)[:, None])
 
 
-@pytest.mark.gpu
-def test_backward_pass_of_32768_tokens_needs_little_memory():
-    tokens, heads = 32_768, 12
-    qkv = jax.random.normal(jax.random.key(0), (tokens, 3 * heads, 64), jnp.bfloat16)
+@pytest.mark.parametrize("tokens, heads", [(1100, 2), pytest.param(32_768, 12, marks=pytest.mark.gpu)])
+def test_long_backward_pass_is_right_and_needs_little_memory(tokens, heads):
+    """The queries repeat, which keeps the oracle cheap: to a key, equal queries are one, with their cotangents' sum."""
+    d, period = Draw("bfloat16", "long"), 131
+    kinds = np.arange(tokens) % period
+    q = d.floats(period, heads, 64)[kinds]
+    k, v, cotangent = (d.rng.standard_normal(q.shape, np.float32).astype(q.dtype) for _ in range(3))
+    qkv = jnp.asarray(np.concatenate([q, k, v], axis=1))
+
     attend = lambda qkv: jax_ops.varlen_attention_qkv(qkv, offsets([tokens]), max_seq_len=tokens)
-    cotangent = jnp.ones((tokens, heads, 64), jnp.bfloat16)
     compiled = jax.jit(functools.partial(pull_back, attend)).lower(cotangent, qkv).compile()
+    assert "jax_ops_varlen_attention_qkv_backward" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 100e6  # handlers allocate nothing themselves
-    (d_qkv,) = compiled(cotangent, qkv)
-    assert jnp.isfinite(d_qkv).all()
-    # Each query's weights sum to 1, so each column of d_v sums to the number of queries.
-    np.testing.assert_allclose(d_qkv[:, 2 * heads :].sum(0, jnp.float32), tokens, rtol=0.01)
+    d_qkv = np.asarray(compiled(cotangent, qkv)[0])
+    assert np.isfinite(d_qkv).all()
+
+    rows = [0, 63, 64, tokens - 1, *d.ints(tokens, 60)]
+    for head in ([0], [heads - 1]):
+        d_q, d_k, d_v = (x[:, head] for x in np.split(d_qkv, 3, axis=1))
+        oracle = functools.partial(attention_and_gradients, k=k[:, head], v=v[:, head], scale=1 / 8)
+        sums = np.zeros((period, 1, 64))
+        np.add.at(sums, kinds, cotangent[:, head].astype(np.float64))
+        wanted_q = oracle(q[rows][:, head], cotangent=cotangent[rows][:, head])[1]
+        wanted_k, wanted_v = oracle(q[:period, head], cotangent=sums)[2:]
+        assert_close([d_q[rows], d_k, d_v], [wanted_q, wanted_k, wanted_v], 2 * float(jnp.finfo(q.dtype).eps))
+
+    # Each query's weights sum to 1, so with cotangents of 1 each column of d_v sums to the number of queries.
+    d_v = np.asarray(compiled(np.ones_like(cotangent), qkv)[0])[:, 2 * heads :]
+    np.testing.assert_allclose(d_v.astype(np.float32).sum(0), tokens, rtol=0.01)
