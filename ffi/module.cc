@@ -4,6 +4,7 @@
 #include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
+#include "common/probe.h"
 #include "common/registry.h"
 #include "text/word_piece.h"
 
@@ -11,12 +12,12 @@ namespace nb = nanobind;
 
 // Takes the texts as bytes, and gives each one's ids as bytes or None: neither needs a Python object a token.
 static nb::list Encode(const jax_ops::WordPiece& word_piece, const std::vector<nb::bytes>& texts,
-                       const jax_ops::Spellings& spellings, size_t limit) {
+                       size_t limit) {
   std::vector<std::string_view> views;
   for (const nb::bytes& text : texts) views.emplace_back(text.c_str(), text.size());
   const auto encoded = [&] {
     const nb::gil_scoped_release others_may_run;
-    return word_piece.Encode(views, spellings, limit);
+    return word_piece.Encode(views, limit);
   }();
   nb::list results;
   for (const auto& ids : encoded) {
@@ -35,8 +36,15 @@ NB_MODULE(_extension, m) {
   });
   m.def("poison_results", &jax_ops::PoisonResults);
   m.def("limit_capability", &jax_ops::LimitCapability);
+  m.def("spoil_launches", &jax_ops::SpoilLaunches);
+  nb::class_<jax_ops::CudaProbe>(m, "CudaProbe")
+      .def_ro("error", &jax_ops::CudaProbe::error)
+      .def_ro("runtime_version", &jax_ops::CudaProbe::runtime_version)
+      .def_ro("driver_version", &jax_ops::CudaProbe::driver_version);
+  m.def("probe_cuda", &jax_ops::ProbeCuda);
   nb::class_<jax_ops::WordPiece>(m, "WordPiece")
       .def(nb::init<const std::unordered_map<std::string, int32_t>&, const std::string&, int32_t, size_t,
                     std::vector<std::string>>())
+      .def("learn", &jax_ops::WordPiece::Learn, nb::call_guard<nb::gil_scoped_release>())
       .def("encode", &Encode);
 }

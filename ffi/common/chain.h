@@ -8,7 +8,7 @@ namespace jax_ops {
 inline Cpu Chained(const Cpu& cpu) { return cpu; }
 
 inline Cuda Chained(Cuda cuda) {
-  cuda.chained = cuda.capability == 90;  // later GPUs run sm_80's PTX, which cannot wait for a predecessor
+  cuda.chained = true;
   return cuda;
 }
 

@@ -30,11 +30,15 @@ class Cpu {
 
 struct Cuda {
   CUstream_st* stream;
+  int ordinal;
   int multiprocessors;
   int capability;  // 80 for sm_80, 90 for Hopper
 
-  // Lets each launch start while the one before it still runs. Only for kernels that call AwaitPredecessor.
+  // Lets each launch start while the one before it still runs, if its kernel was compiled to wait for that
+  // one. Only for kernels that call AwaitPredecessor.
   bool chained = false;
+
+  bool spoils_launches = false;  // see SpoilLaunches
 
   static Cuda On(CUstream_st* stream);
   void Fill(void* data, int byte, int64_t bytes) const;

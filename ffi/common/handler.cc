@@ -6,17 +6,21 @@
 #include <limits>
 #include <memory>
 
+#include "common/probe.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_ops {
 
-void Copy(const Cuda& cuda, void* to, const void* from, int64_t bytes);  // in cuda.cu
+// In cuda.cu.
+void Copy(const Cuda& cuda, void* to, const void* from, int64_t bytes);
+void HaltIfRecording(CUstream_st* stream, const std::string& cause);
 
 namespace {
 
 namespace ffi = xla::ffi;
 
 std::atomic<bool> poison_results = false;
+std::atomic<bool> spoil_launches = false;
 std::atomic<int> capability_limit = std::numeric_limits<int>::max();
 
 Type TypeOf(ffi::DataType type) {
@@ -109,7 +113,12 @@ Bound BindWith(const char* name, Body<Device> body, MakeDevice make_device) {
       body(device, call);
       return ffi::Error::Success();
     } catch (const std::exception& error) {
-      return ffi::Error::Internal(std::string(name) + ": " + error.what());
+      const std::string message = std::string(name) + ": " + error.what();
+      if constexpr (std::is_same_v<Device, Cuda>) {
+        // A call that is refused for its shapes is refused every time, so no graph of it ever runs.
+        if (!dynamic_cast<const std::invalid_argument*>(&error)) HaltIfRecording(context, message);
+      }
+      return ffi::Error::Internal(message);
     }
   };
   // Handlers only launch kernels, never allocate or wait, so XLA may record them into CUDA graphs.
@@ -128,6 +137,7 @@ std::vector<Handler>& Registry() {
 
 void PoisonResults(bool enabled) { poison_results = enabled; }
 void LimitCapability(int capability) { capability_limit = capability; }
+void SpoilLaunches(bool enabled) { spoil_launches = enabled; }
 
 int64_t Call::integer(std::string_view name) const { return Attribute<int64_t>(attributes, name); }
 double Call::precise(std::string_view name) const { return Attribute<double>(attributes, name); }
@@ -148,9 +158,12 @@ Bound Bind(const char* name, Body<Cuda> body) {
   return BindWith<ffi::PlatformStream<CUstream_st*>>(name, body, [](CUstream_st* stream) {
     Cuda cuda = Cuda::On(stream);
     cuda.capability = std::min<int>(cuda.capability, capability_limit);
+    cuda.spoils_launches = spoil_launches;
     return cuda;
   });
 }
+#else
+CudaProbe ProbeCuda(int) { throw std::logic_error("this build has no CUDA kernels"); }
 #endif
 
 }  // namespace jax_ops

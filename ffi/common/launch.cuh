@@ -14,6 +14,17 @@ inline void Check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
+// A kernel as one device has loaded it.
+struct LoadedKernel {
+  // False for code that was compiled for sm_80, even where it runs on Hopper: AwaitPredecessor is empty
+  // there.
+  bool can_await_predecessor;
+};
+
+// The first use also raises the kernel's limit on shared memory, to the device's own. All threads and all
+// recorded graphs share that limit, so it must never follow the needs of one launch.
+LoadedKernel LoadKernel(const Cuda& cuda, const void* kernel);
+
 // Grids have one axis, because gridDim.y ends at 65,535.
 struct Grid {
   int64_t blocks;
@@ -26,21 +37,29 @@ struct Grid {
 template <class Kernel, class Use>
 void Configure(const Cuda& cuda, Kernel kernel, Grid grid, Use use) {
   Require(grid.blocks <= std::numeric_limits<int>::max(), "the problem needs more than 2^31 blocks");
-  if (grid.shared_bytes > 32 * 1024) {
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  const LoadedKernel loaded = LoadKernel(cuda, reinterpret_cast<const void*>(kernel));
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (cuda.chained && loaded.can_await_predecessor) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                       {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  const unsigned count = cuda.chained + (grid.cluster > 0);
-  Check(use(cudaLaunchConfig_t{dim3(grid.blocks), dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
-                               cuda.stream, attributes + !cuda.chained, count}));
+  if (grid.cluster > 0) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  Check(use(cudaLaunchConfig_t{.gridDim = dim3(grid.blocks),
+                               .blockDim = dim3(grid.threads),
+                               .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                               .stream = cuda.stream,
+                               .attrs = attributes,
+                               .numAttrs = count}));
 }
 
 template <class... Params, class... Args>
 void Launch(const Cuda& cuda, void (*kernel)(Params...), Grid grid, const Args&... args) {
   if (grid.blocks == 0) return;
+  if (cuda.spoils_launches) grid.threads = 0;
   Configure(cuda, kernel, grid,
             [&](const auto& config) { return cudaLaunchKernelEx(&config, kernel, args...); });
 }

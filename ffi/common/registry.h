@@ -20,5 +20,7 @@ std::vector<Handler>& Registry();
 void PoisonResults(bool enabled);
 // For tests: makes a newer GPU run the kernels of an older one.
 void LimitCapability(int capability);
+// For tests: makes CUDA refuse every launch.
+void SpoilLaunches(bool enabled);
 
 }  // namespace jax_ops

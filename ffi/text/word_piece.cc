@@ -1,8 +1,8 @@
 #include "text/word_piece.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
+#include <mutex>
 
 namespace jax_ops {
 namespace {
@@ -22,24 +22,6 @@ uint32_t PopCodePoint(std::string_view& text) {
 
 }  // namespace
 
-// Spellings, with no hashing for ASCII.
-class WordPiece::Alphabet {
- public:
-  explicit Alphabet(const Spellings& spellings) : spellings_(spellings) {
-    for (uint32_t code = 0; code < ascii_.size(); ++code) ascii_[code] = &spellings.at(code);
-  }
-
-  const std::string* Find(uint32_t code) const {
-    if (code < ascii_.size()) return ascii_[code];
-    const auto found = spellings_.find(code);
-    return found == spellings_.end() ? nullptr : &found->second;
-  }
-
- private:
-  const Spellings& spellings_;
-  std::array<const std::string*, 128> ascii_;
-};
-
 WordPiece::WordPiece(const std::unordered_map<std::string, int32_t>& vocabulary,
                      const std::string& continuation_prefix, int32_t unknown_id, size_t longest_word,
                      std::vector<std::string> added_tokens)
@@ -53,16 +35,29 @@ WordPiece::WordPiece(const std::unordered_map<std::string, int32_t>& vocabulary,
     starts_added_token_[static_cast<unsigned char>(token[0])] = true;
 }
 
+void WordPiece::Learn(const Spellings& spellings) {
+  const std::unique_lock lock(spellings_mutex_);
+  for (const auto& [code, spelling] : spellings) {
+    const std::string& kept = spellings_[code] = spelling;
+    if (code < ascii_spellings_.size()) ascii_spellings_[code] = &kept;
+  }
+}
+
+const std::string* WordPiece::FindSpelling(uint32_t code) const {
+  if (code < ascii_spellings_.size()) return ascii_spellings_[code];
+  const auto found = spellings_.find(code);
+  return found == spellings_.end() ? nullptr : &found->second;
+}
+
 std::vector<std::optional<Ids>> WordPiece::Encode(const std::vector<std::string_view>& texts,
-                                                  const Spellings& spellings, size_t limit) const {
-  const Alphabet alphabet(spellings);
+                                                  size_t limit) const {
+  const std::shared_lock lock(spellings_mutex_);
   std::vector<std::optional<Ids>> encoded;
-  for (const std::string_view text : texts) encoded.push_back(EncodeText(text, alphabet, limit));
+  for (const std::string_view text : texts) encoded.push_back(EncodeText(text, limit));
   return encoded;
 }
 
-std::optional<Ids> WordPiece::EncodeText(std::string_view text, const Alphabet& alphabet,
-                                         size_t limit) const {
+std::optional<Ids> WordPiece::EncodeText(std::string_view text, size_t limit) const {
   Ids ids;
   std::string word;
   while (!text.empty() && ids.size() < limit) {
@@ -71,7 +66,7 @@ std::optional<Ids> WordPiece::EncodeText(std::string_view text, const Alphabet& 
                             [&](const std::string& token) { return text.starts_with(token); })) {
       return std::nullopt;
     }
-    const std::string* spelling = alphabet.Find(PopCodePoint(text));
+    const std::string* spelling = FindSpelling(PopCodePoint(text));
     if (!spelling) return std::nullopt;
     for (const char byte : *spelling) {
       if (byte != ' ') {

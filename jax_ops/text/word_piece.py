@@ -11,8 +11,6 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from jax_ops import _extension
 
-_MOST_SPELLINGS = 2**15  # every call hands all of them over
-
 
 class WordPiece:
     @staticmethod
@@ -35,28 +33,34 @@ class WordPiece:
             [token.content for token in tokenizer.get_added_tokens_decoder().values()],
         )
         self._strips_accents = self._normalizer.normalize_str("é") == "e"
-        self._spellings: dict[int, str] = {}
+        self._tokenizer = tokenizer
+        self._seen: set[str] = set()
         self._learn(set(map(chr, range(128))))
+
+    def __reduce__(self) -> tuple[type, tuple[Tokenizer]]:
+        return WordPiece, (self._tokenizer,)
 
     def encode(self, texts: list[str], limit: int) -> list[bytes | None]:
         """The first `limit` int32 ids of each text, or None for one that is left to the tokenizer.
 
         Those are the texts with an added token such as "[SEP]", or with a character that is seen for the first time.
         """
-        encoded = self._native.encode([text.encode() for text in texts], self._spellings, limit)
-        if None in encoded and len(self._spellings) < _MOST_SPELLINGS:
+        encoded = self._native.encode([text.encode() for text in texts], limit)
+        if None in encoded:
             self._learn(set().union(*(t[: 16 * limit] for t, ids in zip(texts, encoded, strict=True) if ids is None)))
         return encoded
 
     def _learn(self, characters: set[str]) -> None:
-        new = {}
-        for character in (c for c in characters if ord(c) not in self._spellings):
+        spellings = {}
+        for character in characters - self._seen:
             normalized = self._normalizer.normalize_str(f"a{character}a")  # the letters show where a word ends
             # The few marks that survive the stripping of accents are reordered by it, so they depend on their context.
             if not (self._strips_accents and any(map(_may_combine, normalized))):
-                new[ord(character)] = " ".join(word for word, _ in self._splitter.pre_tokenize_str(normalized))[1:-1]
-        if new:
-            self._spellings = self._spellings | new  # a new dict, because other threads are reading this one
+                words = (word for word, _ in self._splitter.pre_tokenize_str(normalized))
+                spellings[ord(character)] = " ".join(words)[1:-1]
+        if spellings:
+            self._native.learn(spellings)
+        self._seen |= characters
 
 
 def _may_combine(character: str) -> bool:

@@ -56,7 +56,7 @@ def test_pairs_are_cut_and_joined_as_the_tokenizer_would(name):
     pairs = [(TEXTS[-1][:a], TEXTS[-1][100 : 100 + b]) for a, b in rng.integers(40, size=(200, 2))]
     for limit in 20, 21:
         oracle.enable_truncation(limit)
-        for (ids, second), pair in zip(RowMaker(tokenizer, template).pairs(pairs, limit), pairs, strict=True):
+        for (ids, second), pair in zip(next(RowMaker(tokenizer, template).pairs([pairs], limit)), pairs, strict=True):
             # Of two long texts, the longer keeps the odd token. `oracle.encode(*pair)` cannot say which that is from
             # tokenizers 0.23 on, where it stops reading each text at the limit. So the oracle gets them whole.
             whole = [tokenizer.encode(text, add_special_tokens=False) for text in pair]
@@ -120,3 +120,21 @@ def test_the_fast_word_piece_gives_the_ids_of_the_tokenizer(lowercase, strip_acc
 
     tokenizer.add_tokens(["matched after normalising"])
     assert not WordPiece.fits(tokenizer)
+
+
+def test_many_distinct_characters_leave_no_cost_behind(monkeypatch):
+    """Each is handed to the native code once, and not again with every call."""
+    word_piece, handed = WordPiece(read_tokenizer(Checkpoint(ENCODERS / "bert"))), []
+    native = word_piece._native
+
+    class Counting:
+        def __getattr__(self, name):
+            count = lambda arguments: handed.append(sum(len(x) for x in arguments if isinstance(x, list | dict)))
+            return lambda *arguments: count(arguments) or getattr(native, name)(*arguments)
+
+    monkeypatch.setattr(word_piece, "_native", Counting())
+    texts = ["".join(map(chr, range(start, start + 100))) for start in range(0x4E00, 0x4E00 + 20_000, 100)]
+    word_piece.encode(texts, 128)
+    assert None not in word_piece.encode(texts, 128)
+    handed.clear()
+    assert word_piece.encode(["hello"], 128) != [None] and handed == [1]

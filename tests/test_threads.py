@@ -1,0 +1,69 @@
+"""Threads that share a GPU get no error, and exactly what each gets alone."""
+
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_ops
+from jax_ops.models import Gpt2
+from tests.fixtures.encoder_files import ENCODERS, TEXTS
+from tests.ops.spec import offsets
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.* truncated to")]
+
+THREADS, SECONDS = 8, 15
+
+
+def assert_same_together_as_alone(calls):
+    """Each thread goes round the calls, from a place of its own."""
+    alone, end = [call() for call in calls], time.monotonic() + SECONDS
+
+    def go_round(start):
+        for turn in itertools.count():
+            which = (start + turn) % len(calls)
+            assert calls[which]() == alone[which], f"call {which}"
+            if turn >= len(calls) and time.monotonic() > end:
+                return turn + 1
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        print(sum(pool.map(go_round, range(THREADS))), "calls")
+
+
+def test_generate_at_mixed_batch_sizes():
+    """The batch size decides how much shared memory one and the same kernel is launched with."""
+    config = {"vocab_size": 2048, "n_layer": 4, "n_positions": 256}
+    model, rng = Gpt2(config, rngs=nnx.Rngs(0), dtype="bfloat16"), np.random.default_rng(0)
+
+    def generating(size):
+        prompts = [rng.integers(2048, size=length) for length in rng.integers(3, 30, size)]
+        return lambda: model.generate(prompts, 12, eos_ids=())
+
+    assert_same_together_as_alone([generating(size) for size in (1, 16, 32, 64) for _ in range(2)])
+
+
+def test_embed_beside_single_ops_of_different_sizes():
+    model, rng = jax_ops.load(ENCODERS / "bert"), np.random.default_rng(0)
+    floats = lambda *shape: jnp.asarray(rng.standard_normal(shape).astype(jnp.bfloat16))
+
+    def as_call(op, *operands, **how):
+        return lambda: [np.asarray(x).tobytes() for x in jax.tree.leaves(op(*operands, **how))]
+
+    calls, kernel = [], {"implementation": "kernel"}
+    # Decode attention's shared memory follows the group and the head size.
+    for rows, group, size in [(3, 8, 512), (40, 8, 320), (300, 2, 48)]:
+        cache, lengths = floats(2, 300, 1, size), np.int32([rows, 300])
+        x, weight = floats(rows, 768), floats(768)
+        calls += [
+            as_call(model.embed, (TEXTS * rows)[:rows]),
+            as_call(jax_ops.decode_attention, floats(2, group, size), cache, cache, lengths, **kernel),
+            as_call(jax_ops.varlen_attention_qkv, floats(rows, 6, 64), offsets([rows]), max_seq_len=rows, **kernel),
+            as_call(jax_ops.bert_add_norm, x, x, weight, weight, **kernel),
+            as_call(jax_ops.bert_linear_residual, x, floats(768, 768), weight, x),
+        ]
+    assert_same_together_as_alone(calls)
