@@ -1,7 +1,5 @@
 """The compiled handlers: registers them with XLA, and says which there are."""
 
-import functools
-
 import jax
 
 from jax_ops import _extension
@@ -21,13 +19,4 @@ def _register() -> frozenset[tuple[str, str]]:
 
 HANDLERS = _register()
 PLATFORMS = frozenset(platform for _, platform in HANDLERS)
-
-
-@functools.cache
-def gpu_capability() -> int:
-    """80 for sm_80, and so on. Lowering for CUDA on a machine with no GPU assumes Hopper."""
-    try:
-        device = jax.local_devices(backend="cuda")[0]
-    except RuntimeError:
-        return 90
-    return round(10 * float(device.compute_capability))
+probe_cuda = _extension.probe_cuda

@@ -1,8 +1,10 @@
 """Chooses between handler and reference once the platform is known, and emits the custom call."""
 
+import dataclasses
 import functools
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,8 +13,9 @@ import numpy as np
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import Mesh
 
-from jax_ops._core import extension, mapping, sharding
+from jax_ops._core import extension, gpus, mapping, sharding
 from jax_ops._core.call import Call
 from jax_ops._core.signature import Problem
 
@@ -25,7 +28,8 @@ def register(primitive: Primitive) -> None:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
-    problem = call.problem(ctx.avals_in)
+    gpu = gpus.common(_devices(ctx)) if platform == "cuda" else None
+    problem = dataclasses.replace(call.problem(ctx.avals_in), gpu=gpu)
     function: Any = call.unfused if call.op.unfused else call.reference
     if call.loops or _takes_kernel(call, problem, platform):
         kernel = (
@@ -35,34 +39,38 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: C
     return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 
+def _devices(ctx: mlir.LoweringRuleContext) -> Iterable[jax.Device]:
+    """Those that the program is lowered for, if JAX tells."""
+    context = ctx.module_context.axis_context
+    if isinstance(mesh := getattr(context, "mesh", None), Mesh):  # inside a shard_map
+        return mesh.devices.flat
+    return getattr(context, "device_assignment", None) or ()
+
+
 def _takes_kernel(call: Call, problem: Problem, platform: str) -> bool:
     obstacle = _obstacle(call, problem, platform)
     if call.implementation == "kernel":
         if obstacle:
             raise NotImplementedError(f"{call.op.label}: no kernel, because {obstacle}")
         return True
-    if platform == "cuda" and platform not in extension.PLATFORMS:
-        _warn_of_missing_cuda()
+    if problem.gpu and problem.gpu.obstacle:
+        _warn_of_references(problem.gpu.obstacle)
     return not obstacle and not call.op.prefer_reference(problem, platform)
 
 
 def _obstacle(call: Call, problem: Problem, platform: str) -> str | None:
+    if problem.gpu and problem.gpu.obstacle:
+        return problem.gpu.obstacle
     if (call.op.name, platform) not in extension.HANDLERS:
         return f"this build has no handler for {platform}"
-    if platform == "cuda" and extension.gpu_capability() < 80:
-        return "the CUDA kernels need sm_80 (Ampere) or later"
     if narrow := [slot for slot in problem.operands if jax.dtypes.itemsize_bits(slot.dtype) < 8 and slot.dtype != bool]:
         return f"{narrow[0].dtype} is narrower than a byte"
     return call.op.unsupported(problem, platform)
 
 
 @functools.cache
-def _warn_of_missing_cuda() -> None:
-    warnings.warn(
-        "jax_ops was built without its CUDA kernels, so this GPU runs the slower jnp references. "
-        "Reinstall it with nvcc available; the README's Install section has the command.",
-        stacklevel=1,
-    )
+def _warn_of_references(obstacle: str) -> None:
+    warnings.warn(f"this GPU runs the slower jnp references, because {obstacle}", stacklevel=1)
 
 
 def _custom_call(call: Call, platform: str, *arrays: jax.Array) -> list[jax.Array]:

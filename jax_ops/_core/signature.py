@@ -25,6 +25,8 @@ from typing import Any, NoReturn
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._core.gpus import Gpu
+
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
 _FIXED = {"Index": np.dtype("int32"), "Bool": np.dtype(bool), "F32": np.dtype("float32"), "U32": np.dtype("uint32")}
 _FLOAT_OR = {"Weight": np.dtype("float32"), "Mask": np.dtype(bool)}
@@ -92,6 +94,7 @@ class Problem:
     results: list[Slot]
     scope: Mapping[str, Any]
     members: list[Mapping[str, Any]]  # the scope of each member of the op's lists
+    gpu: Gpu | None = None  # known once the call is lowered for CUDA
 
     def __getitem__(self, name: str) -> Any:
         return self.scope[name]

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jax_ops._core import extension
+from jax_ops._core import extension, gpus
 from jax_ops.cli.loading import load_model
 
 
@@ -40,6 +40,6 @@ def _kernels() -> str:
         return "cpu (built without nvcc; for the CUDA kernels, install again with JAX_OPS_NVCC=wheels)"
     if jax.default_backend() != "gpu":
         return 'cpu, cuda (unused: JAX finds no GPU; if there is one, install "jax[cuda13]")'
-    if extension.gpu_capability() < 80:
-        return "cpu, cuda (unused: they need an Ampere GPU or a later one)"
+    if obstacle := gpus.common().obstacle:
+        return f"cpu, cuda (unused: {obstacle})"
     return "cpu, cuda"

@@ -60,7 +60,7 @@ def _unsupported(problem: Problem, platform: str) -> str | None:
         return None
     if problem["E"] not in (32 * problem["heads"], 64 * problem["heads"]):
         return "only the attention kernel for head sizes 32 and 64 can be chained"
-    return gemm_obstacle(problem["Float"], _inner_size(problem), problem["E"])
+    return gemm_obstacle(problem, _inner_size(problem), problem["E"])
 
 
 _LAYERS = Op(

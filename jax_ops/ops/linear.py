@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._core import Implementation, Op, Problem, twin
-from jax_ops._core.extension import gpu_capability
+from jax_ops._core.gpus import HOPPER
 from jax_ops.ops.linear_backward import linear_add_norm_backward, linear_backward, linear_residual_backward
 from jax_ops.ops.linear_reference import ACTIVATIONS, matmul_precision
 from jax_ops.ops.norm import bert_add_norm, layer_norm
@@ -51,9 +51,9 @@ def _linear_then_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *no
 _NORM_WIDTHS = (384, 768)  # rows that fill a cluster of the CUDA GEMM
 
 
-def gemm_obstacle(dtype: Any, n: int, k: int) -> str | None:
+def gemm_obstacle(problem: Problem, n: int, k: int) -> str | None:
     """Why the CUDA GEMM cannot multiply by a weight `[n, k]`, if it cannot."""
-    if gpu_capability() != 90 or dtype == jnp.float32:
+    if not problem.gpu or problem.gpu.capability != HOPPER or problem["Float"] == jnp.float32:
         return "the CUDA GEMM is for float16 and bfloat16 on Hopper"
     if n % 32 or k % 8 or not k:
         return f"the CUDA GEMM needs n to be a multiple of 32 and k of 8, got n = {n} and k = {k}"
@@ -71,7 +71,7 @@ def fuses_norm(rows: int, n: int) -> bool:
 
 
 def _unsupported(problem: Problem, platform: str) -> str | None:
-    return gemm_obstacle(problem["Float"], problem["n"], problem["k"]) if platform == "cuda" else None
+    return gemm_obstacle(problem, problem["n"], problem["k"]) if platform == "cuda" else None
 
 
 def _norm_unsupported(problem: Problem, platform: str) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_ops._core import gpus
 from jax_ops.models import bert_config
 from jax_ops.models.checkpoint import Checkpoint, Source, as_dtype
 from jax_ops.models.decoder import DECODERS
@@ -28,11 +29,12 @@ def load(
 
     Args:
         revision: A branch, tag or commit on the hub.
-        dtype: A float type or its name; by default bfloat16 on a GPU and float32 on a CPU.
+        dtype: A float type or its name; by default bfloat16 on a GPU from Ampere on, and otherwise float32.
         max_batch_tokens: The tokens that a device works on at a time, which bound the memory in use.
     """
     if dtype is None:
-        dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+        is_slow_in_bfloat16 = jax.local_devices()[0].platform == "cpu" or gpus.common().capability < gpus.AMPERE
+        dtype = jnp.float32 if is_slow_in_bfloat16 else jnp.bfloat16
     dtype = as_dtype(dtype)
     if max_batch_tokens is not None:
         max_batch_tokens = as_count("max_batch_tokens", max_batch_tokens)

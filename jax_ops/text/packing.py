@@ -26,25 +26,26 @@ class Batch(NamedTuple):
     counts: list[int]  # the real sequences of each
 
 
-def shapes_within(budget: int) -> list[Shape]:
+def shapes_within(budget: int, most_sequences: int | None = None) -> list[Shape]:
     """From the cheapest on: halvings of the budget for what is left at the end, and last a shape for tiny texts.
 
     Each is a program to compile, and there are at most eight.
     """
     capacities = sorted({max(1, budget >> halvings) for halvings in range(_CAPACITIES)})
     usual = [Shape(tokens, max(1, min(budget // 16, tokens // 2))) for tokens in capacities]
-    return [*usual, Shape(budget, max(1, budget // 3))]
+    shapes = [*usual, Shape(budget, max(1, budget // 3))]
+    return [Shape(tokens, min(sequences, most_sequences or sequences)) for tokens, sequences in shapes]
 
 
-def pack(rows: Iterable[Row], budget: int, devices: int) -> Iterator[Batch]:
-    """No sequence may be longer than `budget`."""
-    shapes, queue = shapes_within(budget), _Queue()
-    most_tokens, most_sequences = devices * budget, devices * shapes[-1].sequences
+def pack(rows: Iterable[Row], budget: int, devices: int, most_sequences: int | None = None) -> Iterator[Batch]:
+    """No sequence may be longer than `budget`. `most_sequences` limits those of one buffer."""
+    shapes, queue = shapes_within(budget, most_sequences), _Queue()
+    all_tokens, all_sequences = devices * budget, devices * shapes[-1].sequences
     for ids, second in rows:
         queue.ids += ids
         queue.ends.append(len(queue.ids))
         queue.seconds.append(second)
-        if len(queue.ids) > most_tokens or len(queue.seconds) > most_sequences:
+        if len(queue.ids) > all_tokens or len(queue.seconds) > all_sequences:
             yield queue.pop(shapes[-2:], devices)
     while queue.seconds:
         yield queue.pop(shapes, devices)

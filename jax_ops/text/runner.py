@@ -10,14 +10,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_ops._core.extension import PLATFORMS
+from jax_ops._core import gpus
 from jax_ops.models import Bert
 from jax_ops.ops.packed import Ragged, locate_rows
+from jax_ops.text.feed import Bursts
 from jax_ops.text.heads import Head
 from jax_ops.text.memory import out_of_memory_advice
 from jax_ops.text.packing import Row, Shape, pack, split
 
 _BATCHES_IN_FLIGHT = 3
+_MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs the jnp references
 # Products that our kernels leave to XLA go straight to cuBLAS: tuning Triton for them takes most of the compile time.
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
@@ -25,7 +27,10 @@ _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 class Runner:
     def __init__(self, model: Bert, second_type: int, budget: int | None) -> None:
         self.devices, self._config = jax.local_devices(), model.config
-        self.budget = budget or _default_budget(self.devices[0].platform, model.config.hidden_size)
+        self._arguments = model, second_type, budget
+        has_gpu_kernels = gpus.run_kernels(self.devices)
+        self._pads = self.devices[0].platform != "cpu" and not has_gpu_kernels
+        self.budget = budget or _default_budget(has_gpu_kernels, model.config.hidden_size)
         self._second_type = second_type if model.config.num_token_types > 1 else 0
         # Flattened once: walking the module on every call would cost more than a small batch takes.
         self._weights, self._structure = jax.tree.flatten(model)
@@ -34,13 +39,22 @@ class Runner:
             self._weights = jax.device_put(self._weights, NamedSharding(self._mesh, P()))
         self._programs: dict[tuple[Head, Shape, int], Callable[..., jax.Array]] = {}
 
-    def run(self, head: Head, rows: Iterable[Row], max_len: int) -> Iterator[np.ndarray]:
+    def __reduce__(self) -> tuple[type, tuple[Bert, int, int | None]]:
+        """A copy finds its own devices, and compiles its own programs."""
+        return Runner, self._arguments
+
+    def run(self, head: Head, bursts: Bursts[Row], max_len: int) -> Iterator[np.ndarray]:
         """The head's results for the rows, in order, a block at a time. No row is longer than `max_len`."""
+        for rows in bursts:
+            yield from self._run_to_the_end(head, rows, max_len)
+
+    def _run_to_the_end(self, head: Head, rows: Iterable[Row], max_len: int) -> Iterator[np.ndarray]:
         budget = max(self.budget, max_len)
+        most_sequences = max(1, _MOST_PADDED_SCORES // (self._config.num_heads * max_len**2)) if self._pads else None
         in_flight: collections.deque[tuple[jax.Array, list[int]]] = collections.deque()
         setting = "max_batch_tokens" if budget > max_len else "max_length"
         with out_of_memory_advice(f"lower {setting}, which is {budget}"):
-            for shape, buffers, counts in pack(rows, budget, len(self.devices)):
+            for shape, buffers, counts in pack(rows, budget, len(self.devices), most_sequences):
                 if (top := buffers[:, : shape.tokens].max()) >= self._config.vocab_size:
                     raise ValueError(f"the tokenizer gives the id {top}, but vocab_size is {self._config.vocab_size}")
                 key = (head, shape, min(max_len, shape.tokens))
@@ -73,12 +87,13 @@ class Runner:
         return jax.jit(encode, compiler_options=_COMPILER_OPTIONS)
 
 
-def _default_budget(platform: str, hidden_size: int) -> int:
+def _default_budget(has_gpu_kernels: bool, hidden_size: int) -> int:
     """A CPU wants activations that stay in its caches, and a GPU enough work to hide the host's."""
-    if platform != "gpu" or "cuda" not in PLATFORMS:  # without our kernels, attention pads and needs far more memory
+    if not has_gpu_kernels:  # a GPU without them pads, which takes far more memory
         return 2048
     return 4 * (8448 if hidden_size <= 512 else 3840)  # whole waves of our matrix products on an H100
 
 
 def _fetch(results: jax.Array, counts: list[int]) -> np.ndarray:
+    results.block_until_ready()  # Ctrl-C can end this wait, but not NumPy's
     return np.concatenate([block[:count] for block, count in zip(np.asarray(results), counts, strict=True)])

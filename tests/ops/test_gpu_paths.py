@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_ops import _extension
-from jax_ops._core.extension import gpu_capability
+from jax_ops._core import gpus
 from jax_ops.ops import linear
 from tests.ops import test_contract as contract
 from tests.ops.cases import attention
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 def as_sm80():
     _extension.limit_capability(80)
     yield
-    _extension.limit_capability(gpu_capability())
+    _extension.limit_capability(gpus.common().capability)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -37,7 +37,7 @@ def in_one_pass(x, activation):
 
 
 def in_the_epilogue(x, activation):
-    if gpu_capability() != 90:
+    if gpus.common().capability != 90:
         pytest.skip("needs a Hopper GPU")
     return linear.linear(x, jnp.eye(32, dtype=x.dtype), activation=activation, implementation="kernel")
 

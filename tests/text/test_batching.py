@@ -10,7 +10,8 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import jax_ops
-from jax_ops._core.extension import PLATFORMS, gpu_capability
+from jax_ops._core import gpus
+from jax_ops._core.extension import PLATFORMS
 from jax_ops.models import Bert
 from jax_ops.text import heads
 from jax_ops.text.encoding import as_ids
@@ -83,7 +84,7 @@ def test_the_program_holds_our_kernels_and_nothing_padded(platform):
     traced = runner._program(heads.Embedding("mean", True), shape, 41).trace(runner._weights, buffers)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     calls = " ".join(re.findall(r"custom_call @jax_ops_(\w+)", text))
-    chained = platform == "cuda" and gpu_capability() == 90
+    chained = platform == "cuda" and gpus.common().capability == 90
     layers = ["bert_layers"] if chained else ["varlen_attention_qkv", "add_norm"]
     assert all(name in calls for name in ("bert_embedding", *layers, "pool_sequences")), calls
     assert "tensor<500x64xbf16>" in text

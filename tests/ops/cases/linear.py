@@ -2,7 +2,7 @@ import numpy as np
 from scipy.special import erfc
 
 import jax_ops
-from jax_ops._core.extension import gpu_capability
+from jax_ops._core import gpus
 from jax_ops.ops import linear
 from tests.ops.cases.norm import layer_norm
 from tests.ops.spec import Args, Spec
@@ -41,7 +41,9 @@ def normalised(*rows, n, k, shift=0, weights=None):
 
 def has_gemm(platform, arrays):
     n, k = arrays[1].shape
-    return platform == "cpu" or (gpu_capability() == 90 and arrays[1].itemsize == 2 and n % 32 == 0 and k % 8 == 0)
+    return platform == "cpu" or (
+        gpus.common().capability == 90 and arrays[1].itemsize == 2 and n % 32 == 0 and k % 8 == 0
+    )
 
 
 # On Hopper, a few rows take the small tiles. Many take the large ones: several to a block, and ragged at each edge.
