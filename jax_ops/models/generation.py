@@ -4,22 +4,35 @@ import dataclasses
 import itertools
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jax_ops._core import Implementation
+from jax_ops._core import Implementation, gpus
 from jax_ops.models import decoding
 from jax_ops.models.decoder_layers import Network
-from jax_ops.models.requests import RecordError, as_count
+from jax_ops.models.requests import RecordError, as_count, warn_caller
 from jax_ops.models.search import NO_TOKEN, BeamSearch, Prompts, Sampling, Search
 
 _MOST_PROMPTS = 256  # that are read ahead and run together
 _LEAST_CAPACITY, _CAPACITIES = 256, 4  # of a row's cache; each capacity compiles two programs
 _CPU_CACHE_BYTES = 1 << 30
+
+
+class _Pace(NamedTuple):
+    """How much a device is given at once."""
+
+    prefill_tokens: int
+    steps_between_checks: int
+    products_in_a_call: int  # a fraction of a second, as nothing can stop a call that has begun
+    free_rows: int  # fewer rows take no less time, because a step waits for its weights
+
+
+_CPU_PACE = _Pace(256, 1, 1 << 33, 8)
+_GPU_PACE = _Pace(4096, 8, 1 << 45, 128)
+_PADDING_GPU_PACE = _Pace(256, 8, 1 << 40, 16)  # without our kernels, a prefill's memory is rows x tokens x capacity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +56,8 @@ class Settings:
             raise ValueError(f"seed must be a whole number from 0 on, got {self.seed!r}")
         if self.num_beams > 1 and self.temperature:
             raise ValueError(f"beam search does not sample: num_beams = {self.num_beams} needs temperature 0")
+        if not self.temperature and (ignored := [name for name in ("top_k", "top_p") if getattr(self, name)]):
+            warn_caller(f"without a temperature above 0 nothing is sampled, so {' and '.join(ignored)} will not count")
 
     def search(self, default_eos_ids: tuple[int, ...]) -> Search:
         eos_ids = default_eos_ids if self.eos_ids is None else tuple(np.ravel(self.eos_ids).tolist())
@@ -63,10 +78,15 @@ class Generator:
     """
 
     def __init__(self, network: Network, budget: int | None = None, implementation: Implementation = None) -> None:
-        self._config, on_cpu = network.config, jax.default_backend() == "cpu"
+        self._config = network.config
         self._weights, structure = jax.tree.flatten(network)
-        self._plan = decoding.Plan(structure, implementation, *((256, 1) if on_cpu else (4096, 8)))
-        self.budget = self._default_budget(network.dtype) if budget is None else as_count("max_batch_tokens", budget)
+        device = _device_of(self._weights[0])
+        pace = _CPU_PACE if device.platform == "cpu" else _GPU_PACE if gpus.run_kernels([device]) else _PADDING_GPU_PACE
+        self._pace = pace
+        self._plan = decoding.Plan(structure, implementation, pace.prefill_tokens, pace.steps_between_checks)
+        if budget is None:
+            budget = self._default_budget(device, network.dtype)
+        self.budget = as_count("max_batch_tokens", budget)
 
     def check(self, index: int, ids: Any, prefix: Any = ()) -> np.ndarray:
         """Prompt number `index` as `run` takes it, after the ids of its soft prompt."""
@@ -85,16 +105,18 @@ class Generator:
 
     def run(
         self,
-        prompts: Iterable[np.ndarray],
+        bursts: Iterable[Iterable[np.ndarray]],
         settings: Settings,
         *,
         soft_rows: jax.Array | None = None,
         watch: Callable[[list[int]], None] | None = None,
     ) -> Iterator[tuple[np.ndarray, list[int]]]:
-        """Each prompt with its new ids, in order. `watch` sees those of a lone prompt as they grow."""
-        search, numbered, most_rows, cut_short = settings.search(self._config.eos_ids), enumerate(prompts), 0, 0
-        while window := dict(itertools.islice(numbered, _MOST_PROMPTS)):
-            most_rows = most_rows or _power_of_two(len(window))
+        """Each prompt with its new ids, in order. `watch` sees those of a lone prompt as they grow.
+
+        The prompts of one burst are finished before the next burst is asked for.
+        """
+        search, cut_short = settings.search(self._config.eos_ids), 0
+        for window, most_rows in _windows(bursts):
             results: dict[int, list[int]] = {}
             # Longest first, with equal prompts side by side so that they share a batch.
             waiting = sorted(window, key=lambda index: (-len(window[index]), window[index].tobytes()))
@@ -108,10 +130,8 @@ class Generator:
                 cut_short += len(new_ids) < settings.max_new_tokens and new_ids[-1] not in search.eos_ids
                 yield prompt, new_ids
         if cut_short:
-            message = (
-                f"{cut_short} of the continuations stopped at the model's limit of {self._config.max_length} tokens"
-            )
-            warnings.warn(message, stacklevel=3)
+            limit = self._config.max_length
+            warn_caller(f"{cut_short} of the continuations stopped at the model's limit of {limit} tokens")
 
     def _run_batch(
         self,
@@ -131,12 +151,18 @@ class Generator:
         allowed = np.minimum(capacity + 1 - lengths, min(settings.max_new_tokens, capacity))
         arguments = (self._plan, self._weights, search, jax.device_put(Prompts(lengths, allowed, seeds)))  # type: ignore[arg-type]
 
+        watch = watch if search.width == 1 else None  # the best beam is known only in the end
+        steps = np.int32(1 if watch else self._steps_in_a_call(rows * search.width))
         state = decoding.start(*arguments, ids, soft_rows)
-        while watch and search.width == 1 and np.array(state.progress.lengths).any():
-            watch(_new_ids(state)[0])
-            state = decoding.advance(*arguments, state, np.int32(1))
-        state = decoding.advance(*arguments, state, np.int32(capacity))
+        while _is_running(state):
+            if watch:
+                watch(_new_ids(state)[0])
+            state = decoding.advance(*arguments, state, steps)
         return dict(zip(batch, _new_ids(state), strict=False))
+
+    def _steps_in_a_call(self, rows: int) -> int:
+        products = sum(weight.size for weight in self._weights) * max(rows, self._pace.free_rows)
+        return max(1, min(self._pace.products_in_a_call // products, self._config.max_length))
 
     def _capacity(self, tokens: int) -> int:
         """Attention follows the real lengths, so the room to spare costs only memory."""
@@ -146,11 +172,33 @@ class Generator:
             capacity *= growth
         return min(capacity, limit)
 
-    def _default_budget(self, dtype: Any) -> int:
+    def _default_budget(self, device: jax.Device, dtype: Any) -> int:
         """A quarter of the memory that the weights leave: prefill holds the keys and values twice for a moment."""
-        config, memory = self._config, (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        config, memory = self._config, (device.memory_stats() or {}).get("bytes_limit")
         room = (memory - sum(weight.nbytes for weight in self._weights)) // 4 if memory else _CPU_CACHE_BYTES
         return max(1, room // (2 * config.num_layers * config.num_kv_heads * config.head_size * dtype.itemsize))
+
+
+def _device_of(weight: jax.Array | np.ndarray) -> jax.Device:
+    return weight.addressable_shards[0].device if isinstance(weight, jax.Array) else jax.local_devices()[0]
+
+
+def _windows(bursts: Iterable[Iterable[np.ndarray]]) -> Iterator[tuple[dict[int, np.ndarray], int]]:
+    """The prompts that run together, by their place in the call, and the most rows that a batch of them may have.
+
+    That is the same throughout a burst, so that its last few prompts compile nothing new.
+    """
+    place = 0
+    for burst in bursts:
+        prompts, most_rows = iter(burst), 0
+        while window := dict(enumerate(itertools.islice(prompts, _MOST_PROMPTS), place)):
+            place += len(window)
+            most_rows = most_rows or _power_of_two(len(window))
+            yield window, most_rows
+
+
+def _is_running(state: decoding.State) -> bool:
+    return bool(np.array(state.progress.lengths.block_until_ready()).any())  # Ctrl-C cannot end NumPy's own wait
 
 
 def _new_ids(state: decoding.State) -> list[list[int]]:

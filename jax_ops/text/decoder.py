@@ -10,6 +10,9 @@ from jax_ops.models.decoder import DECODERS
 from jax_ops.models.generation import Generator, Settings
 from jax_ops.models.requests import RecordError
 from jax_ops.text.chat import ChatTemplate
+from jax_ops.text.continuation import continuation, settled_text
+from jax_ops.text.encoding import encode_starts
+from jax_ops.text.feed import Bursts, answer_promptly, may_stall
 from jax_ops.text.inputs import as_records, check_text
 from jax_ops.text.memory import out_of_memory_advice
 from jax_ops.text.model import TextModel
@@ -17,17 +20,17 @@ from jax_ops.text.results import Generation
 from jax_ops.text.tokenizer import read_tokenizer
 from jax_ops.text.tokenizer_settings import TokenizerSettings
 
-_CONTEXT_TOKENS = 8  # of the prompt, decoded along with a continuation
+_LONG_PROMPT = 100_000  # characters; a longer one is not tokenised whole just to tell by how much it is too long
 
 
 class DecoderModel(TextModel):
     def __init__(self, checkpoint: Checkpoint, dtype: Any, max_batch_tokens: int | None) -> None:
         tokenizer_settings = TokenizerSettings(checkpoint)
-        self._tokenizer = read_tokenizer(checkpoint, tokenizer_settings)
+        tokenizer = read_tokenizer(checkpoint, tokenizer_settings)
         self._chat = ChatTemplate(checkpoint, tokenizer_settings)
         model = DECODERS[checkpoint.model_type].from_pretrained(checkpoint, dtype=dtype)
         self._generator = Generator(model, max_batch_tokens)
-        super().__init__(checkpoint, model, ["generate"])
+        super().__init__(checkpoint, model, tokenizer, ["generate"])
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {
@@ -55,11 +58,10 @@ class DecoderModel(TextModel):
         result. `on_text` gets the text of a single prompt piece by piece. docs/generation.md has the details.
         """
         settings = Settings(max_new_tokens, num_beams, temperature, top_k, top_p, seed)
-        is_chat = isinstance(prompts, list | tuple) and prompts and isinstance(prompts[0], Mapping)
-        records, lone = ([prompts], True) if is_chat else as_records("prompts", prompts)
+        records, lone = _as_prompts(prompts)
         encoded = list(self._encode(records))  # every prompt is checked before the first one runs
         if on_text is None:
-            results = [self._generation(*pair) for pair in self._run(encoded, settings)]
+            results = [self._generation(*pair) for pair in self._run([encoded], settings)]
             return results[0] if lone else results
         if len(encoded) != 1:
             raise ValueError(f"on_text follows one prompt, got {len(encoded)}")
@@ -67,8 +69,12 @@ class DecoderModel(TextModel):
         return result if lone else [result]
 
     def _stream(self, task: str, records: Iterable[Any], **options: Any) -> Iterator[Generation]:
-        pairs = self._run(self._encode(records), Settings(**options))
-        return (self._generation(*pair) for pair in pairs)
+        settings, (prompts, _) = Settings(**options), _as_prompts(records)
+
+        def run(bursts: Bursts[np.ndarray]) -> Iterator[Generation]:
+            return (self._generation(*pair) for pair in self._run(bursts, settings))
+
+        return answer_promptly(self._encode(prompts), run, on_thread=may_stall(prompts))
 
     def _run(self, *args: Any, **options: Any) -> Iterator[tuple[np.ndarray, list[int]]]:
         with out_of_memory_advice(f"lower max_batch_tokens, which is {self._generator.budget}, or num_beams"):
@@ -81,8 +87,11 @@ class DecoderModel(TextModel):
                     prompt = self._chat.render(prompt)
                 except ValueError as error:
                     raise RecordError("prompts", index, str(error)) from error
-            # A template writes the special tokens itself.
-            encoding = self._tokenizer.encode(check_text("prompts", index, prompt), add_special_tokens=not is_chat)
+            text, limit = check_text("prompts", index, prompt), self._module.config.max_length
+            if len(text) > _LONG_PROMPT and len(encode_starts(self._tokenizer, [text], limit + 1)[0]) > limit:
+                reason = f"has {len(text)} characters, which make more than the model's limit of {limit} tokens"
+                raise RecordError("prompts", index, reason)
+            encoding = self._tokenizer.encode(text, add_special_tokens=not is_chat)  # a template writes those itself
             yield self._generator.check(index, encoding.ids)
 
     def _generate_aloud(self, prompt: np.ndarray, settings: Settings, on_text: Callable[[str], Any]) -> Generation:
@@ -94,17 +103,19 @@ class DecoderModel(TextModel):
                 on_text(text[shown:])
                 shown = len(text)
 
-        # A character of several bytes may take several tokens, and is a replacement mark until the last.
-        watch = lambda new_ids: show(self._generation(prompt, new_ids).text.rstrip("\ufffd"))
-        [(_, new_ids)] = self._run([prompt], settings, watch=watch)
+        watch = lambda new_ids: show(settled_text(self._tokenizer, prompt.tolist(), new_ids))
+        [(_, new_ids)] = self._run([[prompt]], settings, watch=watch)
         result = self._generation(prompt, new_ids)
         show(result.text)
         return result
 
     def _generation(self, prompt: np.ndarray, new_ids: list[int]) -> Generation:
         ended = new_ids[-1] in self._module.config.eos_ids
-        spoken, context = new_ids[: len(new_ids) - ended], prompt[-_CONTEXT_TOKENS:].tolist()
-        # Decoded alone, a continuation would lose its leading space with some tokenizers.
-        before, whole = (self._tokenizer.decode(ids, skip_special_tokens=False) for ids in (context, context + spoken))
-        text = whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode(spoken, False)
+        text = continuation(self._tokenizer, prompt.tolist(), new_ids[: len(new_ids) - ended])
         return Generation(text, new_ids, "eos" if ended else "length")
+
+
+def _as_prompts(prompts: Any) -> tuple[Iterable[Any], bool]:
+    """The prompts, unchecked, and whether there was a lone string or chat."""
+    is_chat = isinstance(prompts, list | tuple) and prompts and isinstance(prompts[0], Mapping)
+    return ([prompts], True) if is_chat else as_records("prompts", prompts)

@@ -12,10 +12,11 @@ from jax_ops.models.checkpoint import Checkpoint
 from jax_ops.models.requests import as_count
 from jax_ops.text import answers, heads
 from jax_ops.text.defaults import POOLINGS, read_defaults
+from jax_ops.text.feed import Bursts, answer_promptly, may_stall
 from jax_ops.text.inputs import as_pairs, as_texts, check_pairs, check_text
 from jax_ops.text.model import TextModel
 from jax_ops.text.results import Answer, Classification
-from jax_ops.text.rows import Pairs, RowMaker
+from jax_ops.text.rows import Pair, RowMaker
 from jax_ops.text.runner import Runner
 from jax_ops.text.template import Template
 from jax_ops.text.tokenizer import read_tokenizer
@@ -45,7 +46,7 @@ class EncoderModel(TextModel):
             "answer": model.span_head is not None,
             "classify": classes >= (1 if self._multi_label else 2) and problem != "regression",
         }
-        super().__init__(checkpoint, model, filter(served.get, served))
+        super().__init__(checkpoint, model, tokenizer, filter(served.get, served))
 
     def describe(self) -> dict[str, Any]:
         labels = {"labels": list(self._module.labels)} if "classify" in self.tasks else {}
@@ -68,7 +69,7 @@ class EncoderModel(TextModel):
         normalize: bool | None = None,
     ) -> np.ndarray:
         texts, lone = as_texts("texts", texts)
-        blocks = self._embed(texts, prefix, max_length, pooling, normalize)
+        blocks = self._embed([texts], prefix, max_length, pooling, normalize)
         embeddings = np.empty((len(texts) if isinstance(texts, list) else 0, self._module.config.hidden_size), "f4")
         end = 0
         for block in blocks:
@@ -82,36 +83,36 @@ class EncoderModel(TextModel):
     def rerank(self, query: Any, passages: Any, max_length: int | None = None) -> Any:
         self._require("rerank")
         pairs, lone = as_pairs(_PAIR_NAMES["rerank"], query, passages)
-        logits = np.fromiter(self._rerank(pairs, max_length), np.float32)
+        logits = np.fromiter(self._rerank([pairs], max_length), np.float32)
         return logits[0] if lone else logits
 
     def answer(self, questions: Any, contexts: Any, max_length: int | None = None) -> Any:
         self._require("answer")
         pairs, lone = as_pairs(_PAIR_NAMES["answer"], questions, contexts)
-        return _collect(self._answer(pairs, max_length), lone)
+        return _collect(self._answer([pairs], max_length), lone)
 
     def classify(self, texts: Any, max_length: int | None = None) -> Any:
         self._require("classify")
         texts, lone = as_texts("texts", texts)
-        return _collect(self._classify(texts, max_length), lone)
+        return _collect(self._classify([texts], max_length), lone)
 
     def tokenize(self, texts: Any, max_length: int | None = None) -> Any:
         texts, lone = as_texts("texts", texts)
-        rows = self._rows.singles(texts, self._limit(max_length, self._template.size + 1))
-        return _collect((np.array(ids, np.int32) for ids, _ in rows), lone)
+        bursts = self._rows.singles([texts], self._limit(max_length, self._template.size + 1))
+        return _collect((np.array(ids, np.int32) for rows in bursts for ids, _ in rows), lone)
 
     def _stream(self, task: str, records: Iterable[Any], **options: Any) -> Iterator[Any]:
-        if task in _PAIR_NAMES:
-            pairs = check_pairs(_PAIR_NAMES[task], records)
-            return self._rerank(pairs, **options) if task == "rerank" else self._answer(pairs, **options)
-        texts = as_texts("texts", records)[0]
-        if task == "classify":
-            return self._classify(texts, **options)
-        return itertools.chain.from_iterable(self._embed(texts, **options))
+        def run(bursts: Bursts[Any]) -> Iterator[Any]:
+            if task == "embed":
+                return itertools.chain.from_iterable(self._embed(bursts, **options))
+            return getattr(self, f"_{task}")(bursts, **options)
+
+        checked = check_pairs(_PAIR_NAMES[task], records) if task in _PAIR_NAMES else as_texts("texts", records)[0]
+        return answer_promptly(checked, run, on_thread=may_stall(records))
 
     def _embed(
         self,
-        texts: Iterable[str],
+        texts: Bursts[str],
         prefix: str = "",
         max_length: int | None = None,
         pooling: str | None = None,
@@ -124,18 +125,17 @@ class EncoderModel(TextModel):
             raise ValueError(f"pooling must be one of {', '.join(POOLINGS)}, got {pooling!r}")
         if normalize not in (None, False, True):
             raise ValueError(f"normalize must be True, False or None, got {normalize!r}")
-        if prefix := check_text("prefix", 0, prefix or defaults.prefix):
-            if not defaults.pools_prefix:
-                raise ValueError(f"{self._name}: the pooling option include_prompt = false is not supported")
-            texts = (prefix + text for text in texts)
+        prefix = check_text("prefix", 0, prefix or defaults.prefix)
+        if prefix and not defaults.pools_prefix:
+            raise ValueError(f"{self._name}: the pooling option include_prompt = false is not supported")
         head = heads.Embedding(pooling or defaults.pooling, defaults.normalize if normalize is None else normalize)
         limit = self._limit(max_length, self._template.size + 1)
-        return self._runner.run(head, self._rows.singles(texts, limit), limit)
+        return self._runner.run(head, self._rows.singles(texts, limit, prefix), limit)
 
-    def _classify(self, texts: Iterable[str], max_length: int | None = None) -> Iterator[Classification]:
+    def _classify(self, texts: Bursts[str], max_length: int | None = None) -> Iterator[Classification]:
         limit = self._limit(max_length, self._template.size + 1)
-        texts = (self._defaults.classifier_prefix + text for text in texts)
-        blocks = self._runner.run(heads.Logits(), self._rows.singles(texts, limit), limit)
+        rows = self._rows.singles(texts, limit, self._defaults.classifier_prefix)
+        blocks = self._runner.run(heads.Logits(), rows, limit)
         return itertools.chain.from_iterable(map(self._classifications, blocks))
 
     def _classifications(self, logits: np.ndarray) -> Iterator[Classification]:
@@ -144,13 +144,13 @@ class EncoderModel(TextModel):
         for best, probabilities in zip(logits.argmax(1), np.exp(logits - totals).tolist(), strict=True):
             yield Classification(labels[best], dict(zip(labels, probabilities, strict=True)))
 
-    def _rerank(self, pairs: Pairs, max_length: int | None = None) -> Iterator[np.float32]:
+    def _rerank(self, pairs: Bursts[Pair], max_length: int | None = None) -> Iterator[np.float32]:
         limit = self._limit(max_length, self._template.pair_size + 2)
-        pairs = ((self._defaults.classifier_prefix + query, passage) for query, passage in pairs)
-        blocks = self._runner.run(heads.Logits(), self._rows.pairs(pairs, limit), limit)
+        rows = self._rows.pairs(pairs, limit, self._defaults.classifier_prefix)
+        blocks = self._runner.run(heads.Logits(), rows, limit)
         return itertools.chain.from_iterable(block[:, 0] for block in blocks)
 
-    def _answer(self, pairs: Pairs, max_length: int | None = None) -> Iterator[Answer]:
+    def _answer(self, pairs: Bursts[Pair], max_length: int | None = None) -> Iterator[Answer]:
         if max_length is None:
             max_length = min(answers.WINDOW, self._defaults.max_length)
         limit = self._limit(max_length, self._template.pair_size + 2)

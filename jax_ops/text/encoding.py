@@ -33,25 +33,26 @@ class Encoder:
     def starts(self, texts: list[str], tokens: int) -> list[Ids]:
         """The first `tokens` ids of each text, without special ones. The rest of it is mostly not read."""
         quick = self._word_piece.encode(texts, tokens) if self._word_piece else [None] * len(texts)
-        others = iter(self._slow_starts([text for text, ids in zip(texts, quick, strict=True) if ids is None], tokens))
+        left = [text for text, ids in zip(texts, quick, strict=True) if ids is None]
+        others = iter(encode_starts(self._tokenizer, left, tokens))
         return [as_ids(next(others).ids[:tokens]) if ids is None else array.array("i", ids) for ids in quick]
 
     def with_offsets(self, texts: list[str]) -> list[Encoding]:
         return self._tokenizer.encode_batch(texts, add_special_tokens=False)
 
-    def _slow_starts(self, texts: list[str], tokens: int) -> list[Encoding]:
-        encodings: list[Any] = [None] * len(texts)
-        unsure, wanted = list(range(len(texts))), tokens + _UNSETTLED_TOKENS
-        characters = wanted * _CHARACTERS_A_TOKEN
-        while unsure:
-            cut = [texts[i][:characters] for i in unsure]
-            for i, encoding in zip(
-                unsure, self._tokenizer.encode_batch_fast(cut, add_special_tokens=False), strict=True
-            ):
-                encodings[i] = encoding
-            unsure = [i for i in unsure if len(texts[i]) > characters and len(encodings[i]) < wanted]
-            characters *= 4
-        return encodings
+
+def encode_starts(tokenizer: Tokenizer, texts: list[str], tokens: int) -> list[Encoding]:
+    """Of each text, enough that its first `tokens` ids are those of the whole."""
+    encodings: list[Any] = [None] * len(texts)
+    unsure, wanted = list(range(len(texts))), tokens + _UNSETTLED_TOKENS
+    characters = wanted * _CHARACTERS_A_TOKEN
+    while unsure:
+        cut = [texts[i][:characters] for i in unsure]
+        for i, encoding in zip(unsure, tokenizer.encode_batch_fast(cut, add_special_tokens=False), strict=True):
+            encodings[i] = encoding
+        unsure = [i for i in unsure if len(texts[i]) > characters and len(encodings[i]) < wanted]
+        characters *= 4
+    return encodings
 
 
 def encode_ahead(

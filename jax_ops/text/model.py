@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from jax_ops.models.checkpoint import Checkpoint
 
@@ -19,9 +20,17 @@ class TextModel:
         tasks: The methods that this checkpoint has a head for. The others raise `ValueError`.
     """
 
-    def __init__(self, checkpoint: Checkpoint, module: Any, tasks: Iterable[str]) -> None:
+    def __init__(self, checkpoint: Checkpoint, module: Any, tokenizer: Tokenizer, tasks: Iterable[str]) -> None:
         self._name, self._model_type = checkpoint.name, checkpoint.model_type
-        self._module, self.tasks = module, tuple(tasks)
+        self._module, self._tokenizer, self.tasks = module, tokenizer, tuple(tasks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of a tokenizer forgets this one setting.
+        return vars(self) | {"encode_special_tokens": self._tokenizer.encode_special_tokens}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._tokenizer.encode_special_tokens = vars(self).pop("encode_special_tokens", False)
 
     def __repr__(self) -> str:
         return f"<{self._model_type} model {self._name!r} for {', '.join(self.tasks)}>"
@@ -64,7 +73,9 @@ class TextModel:
     def stream(self, task: str, records: Iterable[Any], **options: Any) -> Iterator[Any]:
         """The result of `task` for each record, as it comes, in memory that does not grow with their number.
 
-        A record is a text, or a pair of texts for "rerank" and "answer". `options` are the task's keywords.
+        A record is a text, or a pair of texts for "rerank" and "answer". `options` are the task's keywords. An
+        iterator is read on another thread, so that results come while it waits. If it fails, or a record is wrong, the
+        results of all records before that come first.
         """
         self._require(task)
         return self._stream(task, records, **options)

@@ -4,70 +4,110 @@ The tokenizer only splits texts. Cutting them and adding the special tokens happ
 reconfigured, and calls with different limits can share it across threads.
 """
 
-import inspect
 import itertools
-import traceback
-import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from jax_ops.text.answers import Windows
-from jax_ops.text.encoding import Encoder, encode_ahead
+from jax_ops.models.requests import warn_caller
+from jax_ops.text.answers import PIECE_CHARACTERS, Piece, Windows, piece_text
+from jax_ops.text.encoding import Encoder, Ids, encode_ahead
+from jax_ops.text.feed import Bursts
 from jax_ops.text.packing import Row
 from jax_ops.text.template import Template
 
-Pairs = Iterable[tuple[str, str]]
+Pair = tuple[str, str]
+
+_OFFSETS_COST = 8  # how much more memory a text takes when it is tokenised with its offsets
+
+
+class _Part(NamedTuple):
+    """One piece of the context of a question."""
+
+    record: int
+    question: str
+    context: str
+    start: int
 
 
 class RowMaker:
-    """Each method warns once, after its last row, if it has cut any text."""
+    """Each method makes a burst of rows of each burst of records, and warns once, at the end, if it has cut any."""
 
     def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
         self._encoder, self._template = Encoder(tokenizer), template
 
-    def singles(self, texts: Iterable[str], limit: int) -> Iterator[Row]:
+    def singles(self, bursts: Bursts[str], limit: int, prefix: str = "") -> Bursts[Row]:
         room, cut = limit - self._template.size, 0
-        for ids in encode_ahead(texts, len, lambda chunk: self._encoder.starts(chunk, room + 1)):
-            if len(ids) > room:
-                del ids[room:]
-                cut += 1
-            yield self._template.single(ids), limit
+
+        def encode(chunk: list[str]) -> list[Ids]:
+            return self._encoder.starts([prefix + text for text in chunk], room + 1)
+
+        def rows(texts: Iterable[str]) -> Iterator[Row]:
+            nonlocal cut
+            for ids in encode_ahead(texts, len, encode):
+                if len(ids) > room:
+                    del ids[room:]
+                    cut += 1
+                yield self._template.single(ids), limit
+
+        yield from map(rows, bursts)
         _warn_of_truncation(cut, "text", limit)
 
-    def pairs(self, pairs: Pairs, limit: int) -> Iterator[Row]:
+    def pairs(self, bursts: Bursts[Pair], limit: int, prefix: str = "") -> Bursts[Row]:
         room, cut = limit - self._template.pair_size, 0
 
-        def encode(chunk: list[tuple[str, str]]) -> Iterable[Any]:
+        def encode(chunk: list[Pair]) -> Iterable[tuple[Ids, Ids]]:
             distinct = list({query for query, _ in chunk})
             # Past the room, lengths matter only for which of two long texts keeps the odd token.
-            queries = dict(zip(distinct, self._encoder.starts(distinct, 16 * room), strict=True))
-            needed = max([room, *map(len, queries.values())]) + 1
+            encoded = self._encoder.starts([prefix + query for query in distinct], 16 * room)
+            queries = dict(zip(distinct, encoded, strict=True))
+            needed = max([room, *map(len, encoded)]) + 1
             passages = self._encoder.starts([passage for _, passage in chunk], needed)
             return zip((queries[query] for query, _ in chunk), passages, strict=True)
 
-        for query, passage in encode_ahead(pairs, _characters, encode):
-            first, second = _share_room(len(query), len(passage), room)
-            cut += len(query) + len(passage) > room
-            yield self._template.pair(query[:first], passage[:second])
+        def rows(pairs: Iterable[Pair]) -> Iterator[Row]:
+            nonlocal cut
+            for query, passage in encode_ahead(pairs, _characters, encode):
+                first, second = _share_room(len(query), len(passage), room)
+                cut += len(query) + len(passage) > room
+                yield self._template.pair(query[:first], passage[:second])
+
+        yield from map(rows, bursts)
         _warn_of_truncation(cut, "pair", limit)
 
-    def windows(self, pairs: Pairs, windows: Windows) -> Iterator[Row]:
+    def windows(self, bursts: Bursts[Pair], windows: Windows) -> Bursts[Row]:
         room, cut = windows.question_room, 0
 
-        def encode(chunk: list[tuple[str, str]]) -> Iterable[Any]:
-            questions, contexts = [pair[0] for pair in chunk], [pair[1] for pair in chunk]
-            with_offsets = self._encoder.with_offsets(contexts)
-            return zip(self._encoder.starts(questions, room + 1), contexts, with_offsets, strict=True)
+        def size(part: _Part) -> int:
+            return len(part.question) + _OFFSETS_COST * min(len(part.context), PIECE_CHARACTERS)
 
-        for question, context, encoding in encode_ahead(pairs, _characters, encode):
-            cut += len(question) > room
-            yield from windows.rows(question[:room], context, encoding)
+        def encode(chunk: list[_Part]) -> list[tuple[tuple[int, Ids, str], Piece]]:
+            questions = self._encoder.starts([part.question for part in chunk], room + 1)
+            encodings = self._encoder.with_offsets([piece_text(part.context, part.start) for part in chunk])
+            return [
+                ((part.record, question, part.context), Piece(part.context, part.start, encoding))
+                for part, question, encoding in zip(chunk, questions, encodings, strict=True)
+            ]
+
+        def rows(pairs: Iterable[Pair]) -> Iterator[Row]:
+            nonlocal cut
+            encoded = encode_ahead(_parts(pairs), size, encode)
+            for (_, question, context), group in itertools.groupby(encoded, key=lambda item: item[0]):
+                cut += len(question) > room
+                yield from windows.rows(question[:room], context, (piece for _, piece in group))
+
+        yield from map(rows, bursts)
         _warn_of_truncation(cut, "question", room)
 
 
-def _characters(pair: tuple[str, str]) -> int:
+def _parts(pairs: Iterable[Pair]) -> Iterator[_Part]:
+    for record, (question, context) in enumerate(pairs):
+        for start in range(0, max(1, len(context)), PIECE_CHARACTERS):
+            yield _Part(record, question, context, start)
+
+
+def _characters(pair: Pair) -> int:
     return len(pair[0]) + len(pair[1])
 
 
@@ -81,7 +121,4 @@ def _share_room(first: int, second: int, room: int) -> tuple[int, int]:
 
 def _warn_of_truncation(count: int, what: str, limit: int) -> None:
     if count:
-        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        own = itertools.takewhile(lambda frame: frame.f_globals.get("__package__") == __package__, frames)
-        message = f"{count} {what}{' was' if count == 1 else 's were'} truncated to {limit} tokens"
-        warnings.warn(message, stacklevel=sum(1 for _ in own) + 1)  # at the line of the user's call
+        warn_caller(f"{count} {what}{' was' if count == 1 else 's were'} truncated to {limit} tokens")

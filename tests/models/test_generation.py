@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from jax_ops import Ragged
-from jax_ops.models import Llama, decoding
+from jax_ops.models import Gpt2, Llama, decoding
 from jax_ops.models.generation import Generator, Settings
 from jax_ops.models.search import Prompts
 from tests.fixtures.decoder_files import FAMILIES, FOLDER, NEW_TOKENS, column, module
@@ -87,7 +88,7 @@ def test_prompts_of_every_length_need_at_most_eight_programs(limit, budget, monk
     generator._config = type("Config", (), {"max_length": limit, "eos_ids": ()})
     for length in np.unique(np.geomspace(1, limit, 300).round().astype(int)):
         prompts = [np.zeros(max(1, length // share), np.int32) for share in (1, 2, 3, 50, 1)]
-        assert len(list(generator.run(prompts, Settings()))) == 5
+        assert len(list(generator.run([prompts], Settings()))) == 5
     assert 2 * len(shapes) <= 8  # a shape has two programs; the next test holds that
 
 
@@ -129,3 +130,17 @@ def test_samples_follow_their_distribution(options, weights):
 def test_bad_ids_name_their_prompt(prompts, message):
     with pytest.raises(ValueError, match=message):
         module("gpt2").generate(prompts)
+
+
+def test_a_cpu_gets_little_work_at_a_time_because_no_interrupt_can_stop_it(monkeypatch):
+    given = []
+
+    def interrupted(*arguments):
+        given.append(int(arguments[-1]))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(decoding, "advance", interrupted)
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(KeyboardInterrupt):
+        model = Gpt2({"vocab_size": 50_000, "n_embd": 64, "n_head": 1, "n_layer": 1}, rngs=nnx.Rngs(0))
+        model.generate([[n] for n in range(256)], 200)
+    assert 0 < given[0] * 256 * 50_000 * 64 < 1e10  # products

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import jax_ops
 from jax_ops import Generation
@@ -27,6 +27,7 @@ def test_greedy_and_beams_equal_transformers(family, where):
     assert_equals_transformers(loaded(family), records(family))
 
 
+@pytest.mark.hub
 def test_real_model_equals_transformers():
     [(name, expected)] = json.loads((FOLDER / "hub.json").read_text("utf-8")).items()
     assert_equals_transformers(jax_ops.load(name, dtype="float32"), expected)
@@ -84,6 +85,33 @@ def test_a_continuation_keeps_its_leading_space(tmp_path):
     assert result.text == "".join(f" w{i}" for i in record["greedy"][:2])
 
 
+@pytest.mark.parametrize("new_text", ["\n\n\n", "好\n好 a", " a谢"])
+@pytest.mark.parametrize("prompt", ["谢谢你", "a 谢", "a"])
+def test_characters_that_are_spelled_in_bytes_come_out_whole(prompt, new_text, tmp_path, monkeypatch):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁": 256}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.save(str(copy("llama", tmp_path) / "tokenizer.json"))
+    model, new_ids, pieces = jax_ops.load(tmp_path), tokenizer.encode(new_text).ids, []
+
+    def run(bursts, settings, watch=lambda ids: None):
+        for count in range(1, len(new_ids)):
+            watch(new_ids[:count])
+        return [(ids, new_ids) for burst in bursts for ids in burst]
+
+    monkeypatch.setattr(model._generator, "run", run)
+    assert model.generate(prompt).text == model.generate(prompt, on_text=pieces.append).text == new_text
+    assert "".join(pieces) == new_text
+
+
+@pytest.mark.parametrize("option", [{"top_k": 5}, {"top_p": 0.5}], ids=["top_k", "top_p"])
+def test_a_limit_on_sampling_without_a_temperature_is_a_warning(option):
+    with pytest.warns(UserWarning, match=f"nothing is sampled, so {next(iter(option))} will not count") as caught:
+        assert loaded("gpt2").generate("a", 2, **option) == loaded("gpt2").generate("a", 2)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_a_continuation_stops_at_the_models_limit_with_one_warning():
     with pytest.warns(UserWarning, match="2 of the continuations stopped at the model's limit of 256") as caught:
         results = loaded("llama").generate(["x" * 256, "y" * 255, *"abcdef"], 3)
@@ -117,7 +145,7 @@ def test_a_template_stays_in_its_sandbox_and_fails_in_one_line(template, message
         ("gpt2", ["a", "b" * 301], {}, r"prompts\[1\] has 301 tokens, but the model's limit is 300"),
         ("gpt2", ["a", None], {}, r"prompts\[1\] must be a string, got NoneType"),
         ("gpt2", [{"role": "user", "content": "a"}], {}, "the model has no chat template"),
-        ("llama", [[{"role": "user"}]], {}, 'a string "role" and "content"'),
+        ("llama", [[{"content": "a"}]], {}, 'a string "role"'),
         ("llama", [[]], {}, "a chat with no messages"),
         ("gpt2", "a", {"max_new_tokens": 0}, "max_new_tokens must be a whole number from 1 on, got 0"),
         ("gpt2", "a", {"temperature": float("nan")}, "temperature must be a number from 0 on, got nan"),
@@ -131,6 +159,21 @@ def test_a_template_stays_in_its_sandbox_and_fails_in_one_line(template, message
 def test_bad_request_names_its_cause(family, prompts, options, message):
     with pytest.raises(ValueError, match=message):
         loaded(family).generate(prompts, **options)
+
+
+def test_a_huge_prompt_is_refused_from_its_start(monkeypatch):
+    lengths = []
+
+    def spy(method, as_texts):
+        original = getattr(Tokenizer, method)
+        record = lambda self, input, **how: lengths.extend(map(len, as_texts(input))) or original(self, input, **how)
+        monkeypatch.setattr(Tokenizer, method, record)
+
+    spy("encode", lambda text: [text])
+    spy("encode_batch_fast", list)
+    with pytest.raises(ValueError, match=r"prompts\[0\] has 4000000 characters, .* limit of 300 tokens"):
+        loaded("gpt2").generate("word " * 800_000)
+    assert 0 < sum(lengths) < 10_000
 
 
 def test_a_decoder_has_only_its_own_task():
