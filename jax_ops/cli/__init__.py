@@ -5,11 +5,23 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from tqdm import tqdm
 
 from jax_ops.cli import arguments, info, run
+
+
+def command() -> NoReturn:
+    """`main` as a process. After a signal it does not wait for the work that XLA cannot stop, as Python would."""
+    status: str | int | None
+    try:
+        status = main()
+    except SystemExit as request:
+        status = request.code
+    if isinstance(status, int) and status > 128:
+        os._exit(status)
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

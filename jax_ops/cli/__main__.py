@@ -1,5 +1,3 @@
-import sys
+from jax_ops.cli import command
 
-from jax_ops.cli import main
-
-sys.exit(main())
+command()

@@ -53,7 +53,7 @@ def _add_task(parser: argparse.ArgumentParser, task: Task) -> None:
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=FORMATS, type=str.lower, help="default: by the extension, or else by the first character")
     add("--field", action="append", metavar="NAME", help=f"what to read in place of {', then of '.join(task.fields)}")
-    add("--encoding", metavar="NAME", help="default: what a byte-order mark says, or UTF-8, or else Windows-1252")
+    add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16, UTF-32 or Windows-1252, whichever fits")
     add("--no-quotes", action="store_true", help="quotation marks in a table are ordinary characters")
     _add_loading(parser)
 
@@ -61,5 +61,9 @@ def _add_task(parser: argparse.ArgumentParser, task: Task) -> None:
 def _add_loading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--revision", help="a branch, tag or commit on the hub")
-    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: bfloat16 on a GPU, float32 on a CPU")
+    add(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="default: bfloat16 from Ampere GPUs on, else float32",
+    )
     add("--max-batch-tokens", type=int, metavar="N", help="tokens in one batch; lower it if memory runs out")

@@ -1,20 +1,19 @@
-"""Bytes to numbered lines, in bounded memory."""
+"""The input as numbered lines, in bounded memory."""
 
-import codecs
 import io
-import json
+import itertools
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any
+
+from jax_ops.cli.decoding import UNDECODED, WINDOWS, Stream, Text
 
 MAX_RECORD_BYTES = 16 << 20
 TOO_LARGE = "the record is larger than 16 MB"
+BYTE_ORDER_MARK = "\ufeff"
 
-_HEAD_BYTES = 1 << 16
-_UNDECODED = re.compile("[\udc80-\udcff]")
-# Western text has a letter with an accent here and there. Whole words of them are Cyrillic, Greek or Chinese.
-_ANOTHER_SCRIPT = re.compile(rb"(?!(.)\1\1)[\xa1-\xff]{4}|(?:[\x81-\x83][\x40-\xfc]){3}")
+_MOST_HEAD_CHARACTERS = 1 << 16
+_TELLING_LINE = re.compile(r"[^\s\[{\ufeff][\s\[{]*[\r\n]")  # one that ends, and is more than JSON's opening brackets
 
 
 class InputError(ValueError):
@@ -26,21 +25,29 @@ def byte_size(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
-class Lines:
-    """The lines of a binary stream. `head` is its start as text, from which to tell the format."""
+def is_too_large(record: str) -> bool:
+    return 4 * len(record) > MAX_RECORD_BYTES and byte_size(record.rstrip("\r\n")) > MAX_RECORD_BYTES
 
-    def __init__(self, stream: Any, name: str, encoding: str | None = None) -> None:
-        # A second buffer, because the first one's `peek` gives only what a pipe happens to hold.
-        self._stream = stream if stream.isatty() else io.BufferedReader(stream, _HEAD_BYTES)
-        head = self._stream.peek(_HEAD_BYTES)
-        self.name, self._encoding = name, encoding or json.detect_encoding(head)
-        self._may_fall_back = not encoding and self._encoding == "utf-8"
-        self._first_line_in: dict[str, int] = {}
-        try:
-            self.head = head.decode(self._encoding, "ignore").lstrip("\ufeff")
-            codecs.lookup(self._encoding)
-        except LookupError:
-            raise ValueError(f"--encoding: no text encoding is called {encoding!r}") from None
+
+class Lines:
+    """The lines of a binary stream.
+
+    Attributes:
+        head: The start of the text, from which to tell the format.
+        blocks: All of the text, unchecked, for a reader that does not go by lines.
+        blank_rows: How many a reader has skipped so far, where a record might have stood.
+    """
+
+    def __init__(self, stream: Stream, name: str, encoding: str | None = None) -> None:
+        self.name, self._text, self._is_chosen = name, Text(stream, encoding), bool(encoding)
+        self._has_warned, self.blank_rows = False, 0
+        head, blocks = "", iter(self._text)
+        for block in blocks:
+            head += block
+            if len(head) >= _MOST_HEAD_CHARACTERS or _TELLING_LINE.search(head):
+                break
+        self.head = head.lstrip(BYTE_ORDER_MARK)
+        self.blocks = itertools.chain([self.head], blocks)
 
     def error(self, line: int, reason: str) -> InputError:
         return InputError(self.name, line, reason)
@@ -50,43 +57,30 @@ class Lines:
 
     def numbered(self, newline: str = "") -> Iterator[tuple[int, str]]:
         """Each line, from 1, with its end. `newline` is as in `open`."""
-        text = io.TextIOWrapper(self._stream, self._encoding, _MARK_UNDECODED, newline)
-        number = 0
-        while line := text.readline(MAX_RECORD_BYTES + 3):
-            number += 1
-            if "\0" in line:
-                raise self.error(number, "has a NUL byte, so this is no text file; unpack it, or export it as CSV")
-            if 4 * len(line) > MAX_RECORD_BYTES and byte_size(line.rstrip("\r\n")) > MAX_RECORD_BYTES:
-                raise self.error(number, TOO_LARGE)
-            yield number, line if line.isascii() else self._decoded(number, line).lstrip("\ufeff")
+        number, line, ends = 1, "", newline or ("\n", "\r")
+        for block in self.blocks:
+            for piece in io.StringIO(block, newline):
+                self.check(number, piece)
+                line += piece
+                if is_too_large(line):
+                    raise self.error(number, TOO_LARGE)
+                if line.endswith(ends):
+                    yield number, line.lstrip(BYTE_ORDER_MARK)  # files that were joined have one each
+                    number, line = number + 1, ""
+        if line:
+            yield number, line.lstrip(BYTE_ORDER_MARK)
 
-    def _decoded(self, number: int, line: str) -> str:
-        is_valid = not _UNDECODED.search(line)
-        if not self._may_fall_back:
-            if not is_valid:
-                raise self.error(number, f"is not valid {self._encoding}; name the file's encoding with --encoding")
-            return line
-        self._first_line_in.setdefault("utf-8" if is_valid else "other", number)
-        if not is_valid and not _UNDECODED.sub("", line).isascii():
-            self._first_line_in.setdefault("utf-8", number)
-        if len(self._first_line_in) > 1:
-            valid, other = self._first_line_in["utf-8"], self._first_line_in["other"]
-            raise self.error(other, f"is not valid UTF-8, though line {valid} has UTF-8; mend it, or give --encoding")
-        if is_valid:
-            return line
-        raw = line.encode(errors="surrogateescape")
-        line = raw.decode("cp1252", "replace")
-        if "\ufffd" in line or _ANOTHER_SCRIPT.search(raw):
-            raise self.error(number, "is neither UTF-8 nor Windows-1252; name the file's encoding with --encoding")
-        if self._first_line_in["other"] == number:
+    def check(self, number: int, text: str) -> None:
+        """Raises unless `text`, which is from the line `number`, was text in the input too."""
+        if "\0" in text:
+            raise self.error(number, "has a NUL byte, so this is no text file; unpack it, or export it as CSV")
+        if text.isascii():
+            return
+        encoding = self._text.encoding
+        if UNDECODED in text:
+            is_unknown = encoding == "ascii" and not self._is_chosen
+            what = "neither UTF-8 nor Windows-1252" if is_unknown else f"not valid {encoding.replace('_', '-')}"
+            raise self.error(number, f"is {what}; mend it, or name the file's encoding with --encoding")
+        if encoding == WINDOWS and not self._is_chosen and not self._has_warned:
+            self._has_warned = True
             self.warn(number, "is not UTF-8, so the file is read as Windows-1252; --encoding names another")
-        return line
-
-
-def _mark_undecoded(error: Any) -> tuple[str, int]:
-    """Like "surrogateescape", but never fails, so that a fault is reported with its line and not with its block."""
-    return "".join(chr(0xDC80 | byte) for byte in error.object[error.start : error.end]), error.end
-
-
-_MARK_UNDECODED = "jax_ops.mark_undecoded"
-codecs.register_error(_MARK_UNDECODED, _mark_undecoded)

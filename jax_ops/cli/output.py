@@ -2,18 +2,28 @@
 
 import contextlib
 import errno
+import fcntl
 import functools
 import json
 import os
+import re
 import shutil
+import stat
 import sys
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # JSON allows them, and readers split there
+# What a reader would take a file of that name for.
+_OTHER_FORMATS = re.compile(
+    r"\.(csv|tsv|npz|parquet|arrow|feather|h5|pkl|pt|safetensors|xlsx|gz|bz2|xz|zst|zip)$", re.I
+)
+_MOST_LINKS = 40
+_DESCRIPTOR = re.compile(rf"/(?:dev|proc/{os.getpid()}(?:/task/\d+)?)/fd/(\d+)")
 
 
 def is_same_file(path: str, stream: Any) -> bool:
@@ -23,18 +33,66 @@ def is_same_file(path: str, stream: Any) -> bool:
         return False
 
 
+def feeds_back(output: BinaryIO, input: BinaryIO) -> bool:
+    """Whether what is written would be read again. A terminal or a socket may well be both."""
+    try:
+        written, read = os.fstat(output.fileno()), os.fstat(input.fileno())
+    except OSError:
+        return False
+    return os.path.samestat(written, read) and (stat.S_ISREG(read.st_mode) or stat.S_ISFIFO(read.st_mode))
+
+
+def writes_npy(path: str | None) -> bool:
+    """Otherwise the output is JSON Lines, with a warning where its name says something else."""
+    if found := _OTHER_FORMATS.search(path or ""):
+        warnings.warn(f"{path}: the output is plain JSON Lines, not {found[0]}; .jsonl says so", stacklevel=1)
+    return (path or "").lower().endswith(".npy")
+
+
 @contextlib.contextmanager
-def open_output(path: str | None) -> Iterator[BinaryIO]:
-    if path is None or path == "-" or is_same_file(path, sys.stdout):
+def open_output(path: str | None, *, rewinds: bool = False) -> Iterator[BinaryIO]:
+    """`rewinds` says that the writer goes back to the start, which only a file of its own allows."""
+    if path is None or path == "-":
         yield sys.stdout.buffer
         return
+    is_standard_output, descriptor = is_same_file(path, sys.stdout), _descriptor(path)
+    is_device = os.path.exists(path) and not os.path.isfile(path)  # or a pipe: it cannot be replaced
+    if rewinds and not _can_rewind(path, sys.stdout.fileno() if is_standard_output else descriptor):
+        raise ValueError(f"{path}: a .npy starts with its number of rows, so it cannot go to a pipe or be appended")
     try:
-        is_device = os.path.exists(path) and not os.path.isfile(path)  # or a pipe: it cannot be replaced
-        with open(path, "wb") if is_device or not os.path.basename(path) else _replacing(path) as file:
-            yield file
+        if is_standard_output:
+            yield sys.stdout.buffer
+        elif descriptor is not None:  # opening its name anew would lose its place, and empty a file
+            with open(descriptor, "wb", closefd=False) as file:
+                yield file
+        else:
+            with open(path, "wb") if is_device or not os.path.basename(path) else _replacing(path) as file:
+                yield file
     except OSError as error:
         error.filename = error.filename or path
         raise
+
+
+def _descriptor(path: str) -> int | None:
+    """The number of the open file that a name such as /dev/fd/3 or /dev/stderr stands for."""
+    for _ in range(_MOST_LINKS):
+        folder, name = os.path.split(path)
+        path = os.path.join(os.path.realpath(folder), name)
+        if found := _DESCRIPTOR.fullmatch(path):
+            return int(found[1])
+        if not os.path.islink(path):
+            break
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
+    return None
+
+
+def _can_rewind(path: str, descriptor: int | None) -> bool:
+    """Without opening it, which for a FIFO would wait for a reader."""
+    if not os.path.exists(path):
+        return True
+    mode = os.stat(path).st_mode
+    is_appended = descriptor is not None and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
+    return not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or is_appended)
 
 
 @contextlib.contextmanager
@@ -64,6 +122,7 @@ def write_json_lines(file: BinaryIO, rows: Iterable[Mapping[str, Any]]) -> None:
     for row in rows:
         line = ", ".join(f'"{name}": {_to_json(value)}' for name, value in row.items())
         file.write(f"{{{line}}}\n".encode(errors="backslashreplace"))  # for half a surrogate pair, that is JSON too
+        file.flush()  # the next result may be long in coming
 
 
 def _to_json(value: Any) -> str:

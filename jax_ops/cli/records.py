@@ -1,17 +1,18 @@
-"""Reads records from plain text and JSON Lines, and chooses the format."""
+"""Chooses the format, and reads records from plain text."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from jax_ops.cli.fields import NO_ID, Record, find, fold, missing
+from jax_ops.cli.fields import Record, fold
+from jax_ops.cli.json_records import read_json
 from jax_ops.cli.lines import Lines
 from jax_ops.cli.tables import DELIMITERS, read_table
 
 FORMATS = ("text", "jsonl", "csv", "tsv")
-MAX_ID_DEPTH = 32
+
+# An object, an array of objects, or an indented array of strings. A line of plain text may well start with "[".
+_JSON = re.compile(r'\s*(\{|\[\s*\{\s*"|\[[ \t]*[\r\n]\s*")')
 
 _EXTENSIONS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
@@ -29,9 +30,9 @@ def read_records(
     needs_fields, chosen = renamed or len(fields) > 1, format
     format = format or _EXTENSIONS.get(os.path.splitext(lines.name)[1].lower())
     if format is None or (format == "text" and needs_fields and not chosen):
-        format = "jsonl" if lines.head.lstrip().startswith("{") else "csv" if needs_fields else "text"
+        format = "jsonl" if _JSON.match(lines.head) else "csv" if needs_fields else "text"
     if format == "jsonl":
-        return _read_json_lines(lines, fields)
+        return read_json(lines, fields)
     if format != "text":
         return read_table(lines, fields, "\t" if format == "tsv" else ",", quotes)
     if needs_fields:
@@ -43,8 +44,8 @@ def read_records(
 
 def _warn_of_structure(lines: Lines, field: str) -> None:
     first = re.split("[\r\n]", lines.head, maxsplit=1)[0]
-    if re.match(r'\[?\s*\{\s*"', first):
-        lines.warn(1, "looks like JSON, but is read as plain text; --format jsonl reads JSON Lines")
+    if re.match(r'[\s\[]*[\[{]\s*"', lines.head):
+        lines.warn(1, "looks like JSON, but is read as plain text; --format jsonl reads JSON")
     elif fold(field) in (fold(cell.strip('"')) for cell in re.split(f"[{DELIMITERS}]", first)):
         lines.warn(1, "looks like a header, but is read as plain text; --format csv or tsv reads a table")
 
@@ -55,60 +56,3 @@ def _read_text(lines: Lines) -> Iterator[Record]:
     for number, line in lines.numbered(newline):
         if line:  # a file of just a byte-order mark has no line
             yield Record(number, (line.rstrip("\r\n"),))
-
-
-def _read_json_lines(lines: Lines, fields: Sequence[str]) -> Iterator[Record]:
-    wanted = {*fields, "id"}
-
-    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(content := dict(pairs)) < len(pairs):
-            for field in wanted & content.keys():
-                find(field, [name for name, _ in pairs])
-        return content
-
-    decode = json.JSONDecoder(object_pairs_hook=as_dict).decode
-    for number, line in lines.numbered():
-        if line := line.strip():
-            try:
-                record = _json_record(number, decode(line), fields)
-            except json.JSONDecodeError as error:
-                hint = "JSON Lines has one object on each line, and --format text reads plain lines"
-                raise lines.error(number, f"is not JSON: {error.msg}, at column {error.colno}; {hint}") from None
-            except RecursionError:
-                raise lines.error(number, "the JSON is nested too deeply") from None
-            except ValueError as error:
-                raise lines.error(number, str(error)) from None
-            yield record
-
-
-def _json_record(number: int, content: Any, fields: Sequence[str]) -> Record:
-    if not isinstance(content, dict):
-        raise ValueError(f"holds {_kind(content)}, but JSON Lines has one object on each line")
-    names, stored, values = list(content), list(content.values()), []
-    for field in fields:
-        if (place := find(field, names)) is None:
-            raise ValueError(missing(field, names))
-        value = stored[place]
-        is_chat = isinstance(value, list) and value and all(isinstance(message, dict) for message in value)
-        if not isinstance(value, str) and not is_chat:  # whether the task takes a chat is for the model to say
-            raise ValueError(f"the field {field!r} must be a string, but is {_kind(value)}")
-        values.append(value)
-    place = find("id", names)
-    return Record(number, tuple(values), NO_ID if place is None else _checked_id(stored[place]))
-
-
-def _checked_id(value: Any, depth: int = 0) -> Any:
-    """An id is written out again, so it must be JSON that any reader takes."""
-    if depth > MAX_ID_DEPTH:
-        raise RecursionError
-    if isinstance(value, float) and not abs(value) < float("inf"):
-        raise ValueError(f"the id holds {value}, which JSON does not allow")
-    if isinstance(value, list | dict):
-        for member in value.values() if isinstance(value, dict) else value:
-            _checked_id(member, depth + 1)
-    return value
-
-
-def _kind(value: Any) -> str:
-    kinds = {str: "a string", list: "an array", dict: "an object", int: "a number"}
-    return kinds.get(type(value)) or json.dumps(value)

@@ -34,6 +34,7 @@ def read_table(lines: Lines, fields: Sequence[str], usual_delimiter: str, quotes
     width, has_repeated = len(header.names), False
     for number, cells in _rows(lines, numbered, header, quotes):
         if not _filled(cells) and (width > 1 or cells != [""]):  # in one column, "" is an empty field
+            lines.blank_rows += 1
             continue
         if len(cells) < width or _filled(cells[width:]):
             remedy = "a field with a delimiter or a line break in it needs quotes"

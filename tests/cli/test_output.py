@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -119,6 +120,66 @@ def test_an_old_file_survives_an_interrupt(number):
         process.send_signal(number)
         assert process.wait() == 128 + number and b"Traceback" not in process.stderr.read()
     assert Path("old").read_text() == "kept" and sorted(os.listdir()) == ["in.txt", "old"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_does_not_wait_for_the_device(number):
+    Path("in.txt").write_text("endless\n")
+    prefix = ["env", "--default-signal=INT", "JAX_PLATFORMS=cpu"]
+    with start("in.txt", "-o", "out", prefix=prefix, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline() == b"at work\n"
+            process.send_signal(number)
+            assert process.wait(120) == 128 + number
+        finally:
+            process.kill()
+    assert os.listdir() == ["in.txt"]
+
+
+@pytest.mark.parametrize("redirection", ["in.txt >> in.txt", "< in.txt >> in.txt", "in.txt -o /dev/fd/3 3>> in.txt"])
+def test_output_that_would_be_read_as_input_is_refused(redirection):
+    with start(prefix=["sh", "-c", f'ulimit -f 100 && exec "$@" {redirection}', "sh"]) as process:
+        assert re.search(b"error: .*(would be read as input|this is the input)", process.stderr.read())
+    assert process.returncode == 2 and Path("in.txt").read_text() == "a\n\nabcde\n"
+
+
+@pytest.mark.parametrize("name", ["/dev/fd/{}", "/proc/self/fd/{}", "link"])
+def test_an_open_file_is_written_where_it_stands(name):
+    Path("log").write_text("kept\n")
+    with open("log", "ab") as log:
+        Path("link").symlink_to(f"/dev/fd/{log.fileno()}")
+        assert main(["embed", "model", "in.txt", "-o", name.format(log.fileno())]) == 0
+    kept, *rows = Path("log").read_text().splitlines()
+    assert kept == "kept" and [json.loads(row)["embedding"][0] for row in rows] == [1, 0, 5]
+
+
+def test_npy_to_a_pipe_is_refused_before_any_work(monkeypatch, capsys):
+    monkeypatch.setattr(loading, "load_model", lambda options: pytest.fail("the model was loaded"))
+    os.mkfifo("out.npy")
+    reader = os.open("out.npy", os.O_RDONLY | os.O_NONBLOCK)
+    assert main(["embed", "model", "in.txt", "-o", "out.npy"]) == 2
+    os.close(reader)
+    assert "out.npy: a .npy starts with its number of rows, so it cannot go to a pipe" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["x.csv", "x.npz", "X.Parquet", "x.jsonl.gz", "x.jsonl", "x.json", "x"])
+def test_the_name_of_another_format_gets_json_lines_and_a_warning(name, capsys):
+    assert main(["embed", "model", "in.txt", "-o", name]) == 0
+    assert [json.loads(row)["embedding"][0] for row in Path(name).read_text().splitlines()] == [1, 0, 5]
+    is_misleading = name not in ("x.jsonl", "x.json", "x")
+    assert capsys.readouterr().err.count(f"warning: {name}: the output is plain JSON Lines") == is_misleading
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [("a.csv", "id,text\n1,a\n,\n\n2,b\n"), ("a.jsonl", '{"text": "a"}\n\n \n{"text": "b"}\n')],
+    ids=["csv", "jsonl"],
+)
+def test_blank_rows_that_shift_those_of_an_array_are_counted(name, content, capsys):
+    Path(name).write_text(content)
+    assert main(["embed", "model", name, "-o", "out.jsonl"]) == 0 and not capsys.readouterr().err
+    assert main(["embed", "model", name, "-o", "out.npy"]) == 0 and len(np.load("out.npy")) == 2
+    assert capsys.readouterr().err.count("2 blank rows were skipped") == 1
 
 
 def test_an_old_file_survives_a_write_that_fails():

@@ -40,6 +40,10 @@ def json_lines(rows=ROWS, names=("id", "text"), end="\n"):
     return "".join(json.dumps(dict(zip(names, row, strict=True)), ensure_ascii=False) + end for row in rows)
 
 
+def json_array(**layout):
+    return json.dumps([{"id": id, "text": text} for id, text in ROWS], ensure_ascii=False, **layout)
+
+
 SAME_AS_CLEAN = {
     "clean.csv": CLEAN,
     "UPPER.CSV": CLEAN,
@@ -65,6 +69,11 @@ SAME_AS_CLEAN = {
     "utf16.ndjson": json_lines().encode("utf-16"),
     "letter-case.jsonl": json_lines(names=("Id", "TEXT")),
     "standard input": json_lines().encode("utf-8-sig"),
+    "array.json": json_array(),
+    "indented.json": json_array(indent=2),
+    "powershell.json": json_array(indent=4).replace("\n", "\r\n").encode("utf-16"),
+    "an array on standard input": json_array(indent=1),
+    "objects as jq prints them": "\n".join(json.dumps({"id": id, "text": text}, indent=2) for id, text in ROWS),
 }
 SAME_WITH_A_WARNING = {
     "ansi.csv": (CLEAN.encode("cp1252"), "line 2: is not UTF-8, so the file is read as Windows-1252"),
@@ -95,13 +104,19 @@ def test_gives_the_records_of_the_clean_file(name):
         ("a.csv", 'id,text\n1,a\n2,"open\n3,b\n', "line 3: a quoted field is not closed"),
         ("a.tsv", 'id\ttext\n1\t"Hi" he said\n', "line 2: a quoted field .* --no-quotes"),
         ("a.tsv", 'id\ttext\n1\t"open\n2\t5 inches"\n', "line 2: a quote joins this line .* --no-quotes"),
-        ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: is not valid UTF-8, though line 1"),
+        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: is not valid utf-8; .* --encoding"),
+        ("a.txt", b"a\n" * 50_000 + b"b\0\n", "line 50001: has a NUL byte"),
         ("a.txt", "ok\nПривет, мир\n".encode("cp1251"), "line 2: is neither UTF-8 nor Windows-1252"),
         ("a.txt", "こんにちは\n".encode("shift-jis"), "line 1: .* --encoding"),
         ("a.txt", "one\ntwo\n".encode("utf-16")[:-3], "line 2: is not valid utf-16"),
         ("a.gz", gzip.compress(b"text", mtime=0), "line 1: has a NUL byte"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n', "line 3: is not JSON"),
-        ("a.json", '[{"text": "a"}]', "line 1: holds an array"),
+        ("a.json", '[\n{"text": "a"},\n[1]]', "line 3: holds an array"),
+        ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: is not JSON: the array needs"),
+        ("a.json", '[\n{"text": "a"},\n{"text":\n}]', "line 4: is not JSON: Expecting value"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "cut', "line 3: is not JSON: Unterminated"),
+        ("a.json", '[\n{"text": "é"},\n{\n"text": "'.encode() + b'\xe9"}]', "line 4: is not valid utf-8"),
+        ("a.json", "[" * 200_000, "line 1: the JSON is nested too deeply"),
         ("a.jsonl", '{"body": "a"}', "line 1: has no field 'text', only 'body'"),
         ("a.jsonl", '{"text": null}', "line 1: the field 'text' must be a string, but is null"),
         ("a.jsonl", '{"text": NaN}', "line 1: the field 'text' must be a string, but is NaN"),
@@ -115,6 +130,25 @@ def test_gives_the_records_of_the_clean_file(name):
 def test_what_is_ambiguous_or_broken_names_the_line_and_the_cause(name, content, message):
     with pytest.raises(ValueError, match=f"^{name}, {message}"):
         read(name, content)
+
+
+class Trickle(io.BytesIO):
+    """Gives a few bytes at a time, as a pipe may."""
+
+    def read(self, size):
+        return super().read(min(size, 2 + self.tell() % 7))
+
+
+@pytest.mark.parametrize("name", SAME_AS_CLEAN)
+def test_where_a_pipe_cuts_the_bytes_does_not_matter(name):
+    assert [(record.id, *record.values) for record in read(name, Trickle(as_bytes(SAME_AS_CLEAN[name])))] == ROWS
+
+
+def test_an_array_is_read_a_member_at_a_time():
+    stream = io.BytesIO(json.dumps([{"text": f"text {n}"} for n in range(50_000)], indent=1).encode())
+    records = read_records(Lines(stream, "a.json"), ["text"])
+    assert next(records).line == 2 and stream.tell() < 100_000
+    assert [record.values for record in records] == [(f"text {n}",) for n in range(1, 50_000)]
 
 
 def test_the_remedies_that_the_messages_name_work():

@@ -96,10 +96,10 @@ def test_one_prompt_on_a_terminal_streams_bare_text(command, tmp_path):
             return len(piece)
 
     (tmp_path / "prompt.txt").write_text("one two three\n")
-    pieces = []
+    pieces, flags = [], ["--max-new-tokens", "30", "--dtype", "float32"]  # a GPU gives eight tokens at a time
     with contextlib.redirect_stdout(io.TextIOWrapper(Screen(), "utf-8")):
-        assert main(["generate", str(GPT2), str(tmp_path / "prompt.txt"), "--max-new-tokens", "9"]) == 0
-    assert len(pieces) > 2 and "".join(pieces) == command.loaded[-1].generate("one two three", 9).text + "\n"
+        assert main(["generate", str(GPT2), str(tmp_path / "prompt.txt"), *flags]) == 0
+    assert len(pieces) > 2 and "".join(pieces) == command.loaded[-1].generate("one two three", 30).text + "\n"
 
 
 def test_a_prompt_that_does_not_fit_is_named_by_its_line(command):
@@ -156,3 +156,17 @@ def test_a_terminal_gets_a_progress_bar_and_a_second_start_compiles_nothing(tmp_
     assert b"3 records" in os.read(screen, 1 << 16)
     assert programs and embed("second.npy", None) == programs
     np.testing.assert_array_equal(np.load(tmp_path / "first.npy"), np.load(tmp_path / "second.npy"))
+
+
+@pytest.mark.parametrize("task, model", [("embed", ENCODERS / "bert"), ("generate", GPT2)], ids=["embed", "generate"])
+def test_input_that_trickles_is_answered_as_it_comes_and_a_bad_record_loses_nothing(task, model, tmp_path):
+    flags = ["--field", "text", *["--max-new-tokens", "1"] * (task == "generate")]
+    arguments = ["timeout", "600", sys.executable, "-m", "jax_ops.cli", task, model, *flags]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(arguments, cwd=ROOT, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, **pipes) as process:
+        for number in range(3):
+            process.stdin.write(b'{"id": %d, "text": "a"}\n' % number)
+            process.stdin.flush()
+            assert json.loads(process.stdout.readline())["id"] == number
+        out, err = process.communicate(b'{"text": "a"}\n' * 5000 + b'{"text": 7}\n')
+    assert out.count(b"\n") == 5000 and b"line 5004: the field 'text' must be" in err and process.returncode == 2
