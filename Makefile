@@ -22,19 +22,13 @@ demo: $(ANY_BUILD)
 	$(BIN)/python examples/demo.py
 
 test: $(FULL_BUILD)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 16 $(ARGS)
 
 test-gpu: $(FULL_BUILD)
-	$(BIN)/pytest --require-gpu --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(BIN)/pytest --require-gpu --numprocesses auto --maxprocesses 16 $(ARGS)
 
-# An allocation for each buffer, because memcheck cannot see an overrun inside XLA's pool.
 sanitize: $(FULL_BUILD)
-	for tool in memcheck racecheck; do \
-	  PATH="$$PATH:/usr/local/cuda/bin" XLA_PYTHON_CLIENT_ALLOCATOR=platform \
-	    compute-sanitizer --tool $$tool --kernel-name kns=jax_ops --error-exitcode 1 \
-	    $(BIN)/python -m pytest --require-gpu tests/ops/test_contract.py tests/ops/test_backward.py \
-	    tests/ops/test_gpu_paths.py $(ARGS) || exit; \
-	done
+	tests/sanitize.sh $(BIN)/python $(ARGS)
 
 test-install: .venv/created
 	$(PIP) build

@@ -18,7 +18,12 @@ def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@each([page for page in PAGES if "```python" in page.read_text()])
+def with_marks(page):
+    downloads = re.search(r'(load|from_pretrained)\("[\w-]+/', page.read_text())
+    return pytest.param(page, marks=[pytest.mark.hub] if downloads else [])
+
+
+@each([with_marks(page) for page in PAGES if "```python" in page.read_text()])
 def test_the_python_blocks_run(page, tmp_path, monkeypatch):
     """The blocks of a page run in order, and share their names."""
     monkeypatch.chdir(tmp_path)

@@ -14,6 +14,7 @@ from jax_ops import Ragged
 from jax_ops.models import Bert, pack_for_devices
 from jax_ops.models.bert_layers import dropout
 from tests.fixtures.encoder_files import ENCODERS, NAMES, expected
+from tests.ops.test_contract import EVERY_ROUNDING
 
 close = functools.partial(assert_allclose, atol=2e-5, rtol=0)
 call = jax.jit(lambda model, *args, **kwargs: model(*args, **kwargs))
@@ -62,7 +63,8 @@ def test_half_precision_errs_at_most_twice_as_much_as_the_twins(dtype):
     model, want = Bert.from_pretrained(ENCODERS / "bert", dtype=dtype), np.array(expected("bert")["hidden"])
 
     def error(implementation):
-        hidden = jax.jit(lambda model: model(**INPUTS, implementation=implementation))(model)
+        run = lambda model: model(**INPUTS, implementation=implementation)
+        hidden = jax.jit(run, compiler_options=EVERY_ROUNDING)(model)
         assert hidden.dtype == dtype
         return abs(np.asarray(hidden, float)[INPUTS["attention_mask"] == 1] - want).max()
 

@@ -2,8 +2,10 @@ import runpy
 from pathlib import Path
 
 import jax
+import pytest
 
 
+@pytest.mark.hub
 def test_the_demo_finds_the_right_passages_and_says_where_it_ran(capsys):
     demo = runpy.run_path(str(Path(__file__).parents[2] / "examples/demo.py"))
     demo["main"](demo["QUESTIONS"])

@@ -39,16 +39,11 @@ def test_tiny_checkpoints(name):
     check_task(loaded(name), task, want[task])
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("task", TASKS)
 def test_real_models(task):
     record = read("hub.json")[task]
-    try:
-        model = jax_ops.load(record["model"], dtype="float32")
-    except ValueError as error:
-        if "the download failed" not in str(error):
-            raise
-        pytest.skip(str(error))
-    check_task(model, task, record["results"])
+    check_task(jax_ops.load(record["model"], dtype="float32"), task, record["results"])
 
 
 @pytest.mark.gpu
