@@ -40,7 +40,8 @@ INTRODUCTION = """\
 <!-- Written by `python -m docs.make_ops`. Edit that script or the docstrings. -->
 # The ops
 
-Each op is a JAX primitive with a CUDA kernel, a CPU kernel and a twin in plain jnp. `examples/` has a short program for
+The ops run on JAX primitives, each with a CUDA kernel, a CPU kernel and a twin in plain jnp. Three are plain functions,
+with neither kernel nor twin: `alibi_slopes`, `optional_arg` and `seq_limit_len`. `examples/` has a short program for
 each family, and [adding-an-op.md](adding-an-op.md) shows how one is made.
 
 ```python

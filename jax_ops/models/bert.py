@@ -32,7 +32,7 @@ class _Blueprint(NamedTuple):
 
 
 class Bert(nnx.Module):
-    """An encoder of the BERT family that computes on no padding.
+    """An encoder of the BERT family for packed sequences.
 
     Args:
         config: What a config.json of transformers holds. The defaults are those of bert-base.

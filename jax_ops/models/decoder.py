@@ -32,7 +32,7 @@ class _Blueprint(NamedTuple):
 
 
 class Decoder(Network):
-    """A causal language model that computes on no padding.
+    """A causal language model for packed sequences.
 
     Args:
         config: What a config.json of transformers holds, with the same defaults.

@@ -36,7 +36,7 @@ def run_layers(
     activation: str,
     implementation: Implementation,
 ) -> tuple[jax.Array, list[Any]]:
-    """Pre-norm layers on `x[T, E]`. For a few rows, each is five kernels."""
+    """Pre-norm layers on `x[T, E]`. For a few rows, each is four `step_linear`s and a `step_attention`."""
     project, new_caches = functools.partial(step_linear, epsilon=epsilon, implementation=implementation), []
     after = lambda norm: {"norm_weight": norm[0], "norm_bias": norm[1]}
     for weights, cache in zip(layers, caches, strict=True):
