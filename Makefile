@@ -3,6 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 16 --dist worksteal
 NATIVE := $(wildcard ffi/*.cc ffi/*/*)
 
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0')
@@ -22,10 +23,10 @@ demo: $(ANY_BUILD)
 	$(BIN)/python examples/demo.py
 
 test: $(FULL_BUILD)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 16 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-gpu: $(FULL_BUILD)
-	$(BIN)/pytest --require-gpu --numprocesses auto --maxprocesses 16 $(ARGS)
+	$(PYTEST) --require-gpu $(ARGS)
 
 sanitize: $(FULL_BUILD)
 	tests/sanitize.sh $(BIN)/python $(ARGS)

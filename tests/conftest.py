@@ -4,7 +4,10 @@ import os
 # Four host devices for the sharding tests, and no GPU memory hoarded by one of several test processes.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # tests mostly wait for the compiler
+# Tests mostly wait for the compiler. And compute-sanitizer crashes on the matrix products that Triton writes.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+)
 
 import huggingface_hub
 import jax

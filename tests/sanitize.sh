@@ -7,11 +7,12 @@ shift
 
 export PATH="$PATH:/usr/local/cuda/bin"
 export XLA_PYTHON_CLIENT_ALLOCATOR=platform # memcheck cannot see an overrun inside XLA's pool
-# The sanitizer itself crashes on the kernels that XLA's Triton writes for matrix products.
-export XLA_FLAGS="--xla_backend_optimization_level=0 --xla_gpu_enable_triton_gemm=false"
+unset XLA_FLAGS                             # it needs those of conftest.py
 export JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-build/sanitize/programs} # for the second tool
 export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
 tests=(tests/ops/test_{contract,backward,key_edges,gpu_paths}.py)
+# The cases that are huge only to test indexing take racecheck too long.
+declare -A selection=([memcheck]="" [racecheck]="not (many and sequences) and not 32768")
 # One sanitizer cannot follow pytest-xdist's workers, so each shard has a sanitizer of its own.
 shards=$(($(nproc) < 16 ? $(nproc) : 16))
 mkdir -p build/sanitize
@@ -21,7 +22,7 @@ for tool in memcheck racecheck; do
   processes=()
   for ((shard = 0; shard < shards; ++shard)); do
     compute-sanitizer --tool "$tool" --kernel-name kns=jax_ops --error-exitcode 1 \
-      "$python" -m pytest --quiet --require-gpu --shard "$shard/$shards" "${tests[@]}" "$@" \
+      "$python" -m pytest --quiet --require-gpu --shard "$shard/$shards" -k "${selection[$tool]}" "${tests[@]}" "$@" \
       > "build/sanitize/$tool-$shard.log" 2>&1 &
     processes+=($!)
   done
