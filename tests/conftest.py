@@ -4,7 +4,7 @@ import os
 # Four host devices for the sharding tests, and no GPU memory hoarded by one of several test processes.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Tests mostly wait for the compiler. And compute-sanitizer crashes on the matrix products that Triton writes.
+# Tests mostly wait for the compiler.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 )

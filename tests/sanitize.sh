@@ -7,22 +7,20 @@ shift
 
 export PATH="$PATH:/usr/local/cuda/bin"
 export XLA_PYTHON_CLIENT_ALLOCATOR=platform # memcheck cannot see an overrun inside XLA's pool
-unset XLA_FLAGS                             # it needs those of conftest.py
-export JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-build/sanitize/programs} # for the second tool
-export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
 tests=(tests/ops/test_{contract,backward,key_edges,gpu_paths}.py)
-# The cases that are huge only to test indexing take racecheck too long.
-declare -A selection=([memcheck]="" [racecheck]="not (many and sequences) and not 32768")
+runs_a_kernel="not (twin_sees or one_key_changes or wrong_shape or exported)"
 # One sanitizer cannot follow pytest-xdist's workers, so each shard has a sanitizer of its own.
 shards=$(($(nproc) < 16 ? $(nproc) : 16))
 mkdir -p build/sanitize
 
-status=0
-for tool in memcheck racecheck; do
-  processes=()
+# Usage: sanitize TOOL SELECTION [pytest's arguments]
+sanitize() {
+  local tool=$1 selection=$2 processes=() shard log
+  shift 2
   for ((shard = 0; shard < shards; ++shard)); do
-    compute-sanitizer --tool "$tool" --kernel-name kns=jax_ops --error-exitcode 1 \
-      "$python" -m pytest --quiet --require-gpu --shard "$shard/$shards" -k "${selection[$tool]}" "${tests[@]}" "$@" \
+    # If it follows child processes, the sanitizer itself crashes while XLA compiles.
+    compute-sanitizer --tool "$tool" --target-processes application-only --kernel-name kns=jax_ops --error-exitcode 1 \
+      "$python" -m pytest --quiet --require-gpu --shard "$shard/$shards" -k "$selection" "${tests[@]}" "$@" \
       > "build/sanitize/$tool-$shard.log" 2>&1 &
     processes+=($!)
   done
@@ -36,5 +34,16 @@ for tool in memcheck racecheck; do
       echo "$tool $shard: FAILED; all of it is in $log"
     fi
   done
-done
+}
+
+status=0
+sanitize memcheck "$runs_a_kernel" "$@"
+
+# racecheck faults on cuBLAS's Hopper kernels if told to skip them, and reports hazards in them if not. So XLA must
+# multiply in plain loops. Those sum float16 in float16, too coarsely for the shapes that our GEMM leaves to XLA.
+export XLA_FLAGS="--xla_gpu_gemm_rewrite_size_threshold=1000000000000 --xla_gpu_enable_triton_gemm=false \
+--xla_gpu_autotune_level=0 --xla_backend_optimization_level=0"
+left_to_xla="linear and not step and (odd or narrow) and float16"
+huge="(many and sequences) or 32768" # only to test indexing, and too slow here
+sanitize racecheck "$runs_a_kernel and not ($left_to_xla) and not ($huge)" "$@"
 exit $status
