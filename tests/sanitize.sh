@@ -40,10 +40,11 @@ status=0
 sanitize memcheck "$runs_a_kernel" "$@"
 
 # racecheck faults on cuBLAS's Hopper kernels if told to skip them, and reports hazards in them if not. So XLA must
-# multiply in plain loops. Those sum float16 in float16, too coarsely for the shapes that our GEMM leaves to XLA.
+# multiply in plain loops. Those compute float16 in float16, which some cases cannot bear.
 export XLA_FLAGS="--xla_gpu_gemm_rewrite_size_threshold=1000000000000 --xla_gpu_enable_triton_gemm=false \
 --xla_gpu_autotune_level=0 --xla_backend_optimization_level=0"
-left_to_xla="linear and not step and (odd or narrow) and float16"
-huge="(many and sequences) or 32768" # only to test indexing, and too slow here
-sanitize racecheck "$runs_a_kernel and not ($left_to_xla) and not ($huge)" "$@"
+left_to_xla="linear and not step and (odd or narrow) and float16" # shapes that our GEMM does not take
+twin_overflows="(-1e5 or level) and -float16"                     # their bfloat16 cases still run
+huge="(many and sequences) or 32768"                              # only to test indexing, and too slow here
+sanitize racecheck "$runs_a_kernel and not (($left_to_xla) or ($twin_overflows) or ($huge))" "$@"
 exit $status
