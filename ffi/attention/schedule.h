@@ -1,25 +1,27 @@
-// The work list of the CUDA attention kernels: every 64 queries that exist, the costliest first.
-// It depends on the offsets alone, so one list serves all heads and layers.
+// The work list of the CUDA attention kernels: all rows of one side in tiles, the costliest first.
+// It depends on the layout and the window alone, so one list serves all heads and layers.
+//
+// A tile *owns* its rows, and *visits* those of the other side. Queries visit keys; in the second pass of the
+// gradient, keys visit queries.
 #pragma once
 
+#include "attention/layout.h"
 #include "common/devices.h"
-#include "common/offsets.h"
 
 namespace jax_ops {
 
-inline constexpr int kTileRows = 64;  // queries to a tile, and keys to a step
+inline constexpr int kTileRows = 64;
 
 struct alignas(16) Tile {
-  int first_query, queries;  // packed rows; at most kTileRows
-  int first_key, keys;       // the whole sequence's
-  int position;              // of the first query among the keys
-  // Tiles 2i and 2i + 1 of a sequence are a couple, which can share its loads of keys and values.
-  int couple_queries;  // of both; equal to `queries` for a tile that is alone
-  int is_second;
+  int first_row, rows;      // at most kTileRows
+  int index;                // of the first row in its sequence
+  int position;             // of the first row among the other side's
+  int first_other, others;  // the other side of the whole sequence
+  // Tiles 2i and 2i + 1 of a sequence are a pair, which can share what it visits.
+  int pair_rows;   // of both; equal to `rows` for a tile that is alone
+  int is_padding;  // then it visits nothing, and its results are zeros
 
-  HOST_DEVICE int VisibleKeys(bool causal) const {
-    return causal ? Clamp(position + queries, 0, keys) : keys;
-  }
+  HOST_DEVICE Range Visits(const Window& window) const { return window.Seen(position, rows, others); }
 };
 
 struct Schedule {
@@ -33,6 +35,8 @@ struct Schedule {
   }
 };
 
-void Fill(const Cuda& cuda, const Schedule& schedule, const Offsets& queries, const Offsets& keys);
+// `run_starts` is scratch for a layout with segments: an int for each row.
+void Fill(const Cuda& cuda, const Schedule& schedule, const Layout& layout, const Window& window, bool by_key,
+          int* run_starts);
 
 }  // namespace jax_ops
