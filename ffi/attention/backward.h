@@ -65,7 +65,22 @@ struct AttentionBackward : Attention {
 
   // On CUDA only. `counter` has an int for each pass, and d_tables.sums follows it in the same scratch.
   Tensor key_schedule;
-  float* states;  // scratch, [3, heads, query rows]: what the pass by query leaves for the pass by key
+  float* states;  // scratch, [planes, heads, query rows]: what the pass by query leaves for the pass by key
+
+  enum StatePlane { kLogSumExp, kDelta, kSeed, kStatePlanes };
+  HOST_DEVICE float* state_plane(int plane, int head) const {
+    return states + (int64_t{plane} * heads + head) * layout.query_rows();
+  }
+  HOST_DEVICE void SaveState(int head, int row, const QueryState& state) const {
+    state_plane(kLogSumExp, head)[row] = state.log_sum_exp;
+    state_plane(kDelta, head)[row] = state.delta;
+    if (dropout) state_plane(kSeed, head)[row] = std::bit_cast<float>(state.seed);
+  }
+  HOST_DEVICE QueryState SavedState(int head, int row) const {
+    return {.log_sum_exp = state_plane(kLogSumExp, head)[row],
+            .delta = state_plane(kDelta, head)[row],
+            .seed = dropout ? std::bit_cast<uint32_t>(state_plane(kSeed, head)[row]) : 0};
+  }
 
   // `product` is the query's d_out . out.
   HOST_DEVICE QueryState State(int head, int64_t row, float product) const {

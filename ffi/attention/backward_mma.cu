@@ -1,69 +1,154 @@
-// Attention's gradients with mma, for every GPU from sm_80 on, and the choice among the CUDA kernels.
-#include "attention/backward_half.cuh"
+// Attention's gradients on sm_80's tensor cores. A block of four warps owns a tile of one head, and a warp 16
+// of its rows. The visited rows load a step ahead. score_gradients.cuh has the arithmetic.
+#include "attention/score_gradients.cuh"
+#include "attention/tiles_mma.cuh"
 
 namespace jax_ops {
 namespace {
 
-template <class T, int kSize>
-struct MmaCores {
-  static constexpr int kSpan = kSize == 128 ? 16 : 32;  // as the registers allow
-  static constexpr int kRowsTogether = 16;
-  static constexpr int kOwnStage = 1;  // which the first step leaves free: the rows move on into registers
+template <int kSize>
+struct Storage {
+  // Visited rows, as the registers allow; and the largest head must fit the 99 KB of the smaller GPUs.
+  static constexpr int kStep = kSize > 128 ? 16 : 32;
+  // The sums of a wider head are cut into slices, with a block for each.
+  static constexpr int kColumns = kSize < 128 ? kSize : 128, kSlices = kSize / kColumns;
 
-  struct Own {
-    uint32_t fragments[kSize / 16][4];
-    __device__ explicit Own(const uint16_t* tile) { LoadQueries<kSize>(fragments, SharedAddress(tile)); }
+  SharedTile<kTileRows, kSize> own[2];
+  union {
+    SharedTile<kStep, kSize> visited[2][2];
+    SharedTile<kTileRows, kSize> out;  // by query, before the first step
   };
-
-  __device__ static void Multiply(float (&products)[kSpan / 8][4], const Own& own, const uint16_t* rows) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int i = 0; i < kSpan / 2; ++i) products[i / 4][i % 4] = 0;
-#pragma unroll
-    for (int k = 0; k < kSize / 16; ++k) {
-#pragma unroll
-      for (int n = 0; n < kSpan / 16; ++n) {
-        uint32_t b[4];
-        LoadMatrices(b, SharedAddress(rows + n * 16 * kSize) +
-                            Swizzled<kSize>(lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
-        Mma<T>(products[2 * n], own.fragments[k], b[0], b[1]);
-        Mma<T>(products[2 * n + 1], own.fragments[k], b[2], b[3]);
-      }
-    }
-  }
-
-  __device__ static void Accumulate(float (&sums)[kSize / 8][4], const uint32_t (&factors)[kSpan / 16][4],
-                                    const uint16_t* rows) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int k = 0; k < kSpan / 16; ++k) {
-#pragma unroll
-      for (int n = 0; n < kSize / 16; ++n) {
-        uint32_t b[4];
-        LoadMatricesTransposed(
-            b, SharedAddress(rows + k * 16 * kSize) + Swizzled<kSize>(lane % 16, 2 * n + lane / 16));
-        Mma<T>(sums[2 * n], factors[k], b[0], b[1]);
-        Mma<T>(sums[2 * n + 1], factors[k], b[2], b[3]);
-      }
-    }
-  }
-
-  __device__ static void Await(auto&...) {}
-  __device__ static void Publish() {}
+  VisitedStates<kStep> states[2];
 };
+
+// Calls body(tile, destination) for this block's share of the work.
+template <int kSize, class Body>
+__device__ void ForEachJob(const Schedule& schedule, int heads, Body body) {
+  using S = Storage<kSize>;
+  for (int64_t job = blockIdx.x; job < int64_t{*schedule.count} * heads * S::kSlices; job += gridDim.x) {
+    const Tile tile = schedule.tiles[job / S::kSlices / heads];
+    const int head = job / S::kSlices % heads, first_column = job % S::kSlices * S::kColumns;
+    __syncthreads();  // the last job is done with the shared tiles
+    body(tile, Destination{tile.first_row, tile.rows, head, first_column});
+  }
+}
+
+// Calls load(stage, first) a step ahead of use(stage, first), for the steps over `visits`.
+template <int kStep, class Load, class Use>
+__device__ void ForEachStep(Range visits, Load load, Use use) {
+  int stage = 0;
+#pragma unroll 1
+  for (int first = visits.begin - kStep; first < visits.end; first += kStep, stage ^= 1) {
+    if (first + kStep < visits.end) load(stage, first + kStep);
+    CommitCopies();
+    if (first >= visits.begin) use(stage ^ 1, first);
+    AwaitCopies();
+    __syncthreads();
+  }
+}
+
+constexpr int ResidentBlocks(int head_size) { return head_size > 64 ? 2 : 3; }
+
+template <class T, int kSize>
+__global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
+    MmaGradientsByQuery(const __grid_constant__ AttentionBackward op, Schedule schedule) {
+  using S = Storage<kSize>;
+  S& shared = *SharedStorage<S>();
+  auto &q = shared.own[0], &d_out = shared.own[1];
+  ForEachJob<kSize>(schedule, op.heads, [&](const Tile& tile, const Destination& rows) {
+    const Range keys = tile.Visits(op.variant.window);
+    const bool has_rows = threadIdx.x / 32 * 16 < tile.rows;
+    float2 products = {};
+    if (keys.size() > 0) {
+      CopyTile(q, op.q, tile.first_row, tile.rows, rows.head);
+      CopyTile(d_out, op.d_out, tile.first_row, tile.rows, rows.head);
+      CopyTile(shared.out, op.out, tile.first_row, tile.rows, rows.head);
+      CommitCopies();
+      AwaitCopies();
+      __syncthreads();
+      products = RowProducts<T>(d_out, shared.out);
+      __syncthreads();
+    }
+    const Destination queries{tile.first_row, tile.is_padding ? 0 : tile.rows, rows.head};
+    GradientsByQuery<S::kStep / 8, false> gradients(op, queries, products, rows.first_column == 0);
+    Fragment<S::kColumns / 8> d_q = {};
+
+    const int kv_head = rows.head / op.group;
+    const auto load = [&](int stage, int first) {
+      CopyTile(shared.visited[stage][0], op.k, tile.first_other + first, keys.end - first, kv_head);
+      CopyTile(shared.visited[stage][1], op.v, tile.first_other + first, keys.end - first, kv_head);
+    };
+    ForEachStep<S::kStep>(keys, load, [&](int stage, int first) {
+      if (!has_rows) return;
+      const auto& [k, v] = shared.visited[stage];
+      const Patch patch{tile.position, first, keys.end};
+      Fragment<S::kStep / 8> scores, d_scores;
+      MultiplyWithMma<T>(scores, q, k);
+      MultiplyWithMma<T>(d_scores, d_out, v);
+      gradients.Weigh(scores, patch);
+      gradients.Differentiate(scores, d_scores, patch, first + S::kStep >= keys.end);
+      Factors<S::kStep / 8> factors;
+      Round<T>(factors, d_scores);
+      AccumulateWithMma<T>(d_q, factors, k, rows.first_column);
+    });
+    gradients.Finish(queries);
+    StoreRows<T, true>(d_q, {op.variant.scale, op.variant.scale}, q, op.d_q, rows);
+  });
+}
+
+template <class T, int kSize>
+__global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
+    MmaGradientsByKey(const __grid_constant__ AttentionBackward op, Schedule schedule) {
+  using S = Storage<kSize>;
+  S& shared = *SharedStorage<S>();
+  auto &k = shared.own[0], &v = shared.own[1];
+  ForEachJob<kSize>(schedule, op.heads / op.group, [&](const Tile& tile, const Destination& rows) {
+    const Range queries = tile.Visits(op.variant.window.Mirrored());
+    const bool has_rows = threadIdx.x / 32 * 16 < tile.rows;
+    if (queries.size() > 0) {
+      CopyTile(k, op.k, tile.first_row, tile.rows, rows.head);
+      CopyTile(v, op.v, tile.first_row, tile.rows, rows.head);
+    }
+    Fragment<S::kColumns / 8> d_k = {}, d_v = {};
+
+    for (int head = rows.head * op.group; head < (rows.head + 1) * op.group; ++head) {
+      const GradientsByKey<S::kStep, false> gradients(op, head, tile.index);
+      const auto load = [&](int stage, int first) {
+        const int row = tile.first_other + first, count = queries.end - first;
+        CopyTile(shared.visited[stage][0], op.q, row, count, head);
+        CopyTile(shared.visited[stage][1], op.d_out, row, count, head);
+        shared.states[stage].template CopyAsync<kMmaThreads>(op, head, row, count, threadIdx.x);
+      };
+      ForEachStep<S::kStep>(queries, load, [&](int stage, int first) {
+        if (!has_rows) return;
+        const auto& [q, d_out] = shared.visited[stage];
+        Fragment<S::kStep / 8> scores, d_scores;
+        MultiplyWithMma<T>(scores, k, q);
+        MultiplyWithMma<T>(d_scores, v, d_out);
+        Factors<S::kStep / 8> weights, factors;
+        gradients.template Step<T>(weights, factors, scores, d_scores, {tile.position, first, queries.end},
+                                   shared.states[stage]);
+        AccumulateWithMma<T>(d_v, weights, d_out, rows.first_column);
+        AccumulateWithMma<T>(d_k, factors, q, rows.first_column);
+      });
+    }
+    StoreRows<T, true>(d_k, {op.variant.scale, op.variant.scale}, k, op.d_k, rows);
+    StoreRows<T, true>(d_v, {op.dropout.boost, op.dropout.boost}, v, op.d_v, rows);
+  });
+}
 
 }  // namespace
 
-void Run(const Cuda& cuda, const AttentionBackward& op) {
-  const Heads buffers[] = {op.q, op.k, op.v, op.out, op.d_out, op.d_q, op.d_k, op.d_v};
-  const bool fits = op.q.buffer.type != Type::kFloat32 &&
-                    (op.head_size == 32 || op.head_size == 64 || op.head_size == 128) &&
-                    std::ranges::all_of(buffers, [](const Heads& heads) { return heads.buffer.aligned(); });
-  if (!fits) return DifferentiateExactly(cuda, op);
-  if (cuda.capability == 90 && op.head_size == 64) return DifferentiateOnHopper(cuda, op);
+void DifferentiateWithMma(const Cuda& cuda, const AttentionBackward& op) {
   DispatchHalf(op.q.buffer, [&]<class T> {
-    DispatchAtLeast<32, 64, 128>(op.head_size, [&]<int kSize> {
-      half_backward::Differentiate<T, kSize, MmaCores<T, kSize>>(cuda, op);
+    DispatchAtLeast<32, 64, 128, 256>(op.head_size, [&]<int kSize> {
+      const auto launch = [&](auto kernel, const Schedule& schedule, int64_t heads) {
+        const int64_t jobs = schedule.capacity * heads * Storage<kSize>::kSlices;
+        const int64_t blocks = std::min<int64_t>(jobs, 32 * cuda.multiprocessors);
+        Launch(cuda, kernel, {blocks, kMmaThreads, sizeof(Storage<kSize>)}, op, schedule);
+      };
+      launch(MmaGradientsByQuery<T, kSize>, Schedule(op.schedule), op.heads);
+      launch(MmaGradientsByKey<T, kSize>, Schedule(op.key_schedule), op.heads / op.group);
     });
   });
 }

@@ -1,139 +1,144 @@
 // One warp's 16 queries, as the tensor-core kernels keep them: the running softmax and the result so far.
-// mma and wgmma lay out their accumulators alike, as [columns / 8][4] (see common/mma.cuh).
 #pragma once
 
 #include <cfloat>
 
-#include "attention/forward.cuh"
-#include "common/mma.cuh"
-#include "common/reduce.cuh"
+#include "attention/shared_tile.cuh"
 
 namespace jax_ops {
 
-using Scores = float[kTileRows / 8][4];
-using Probabilities = uint32_t[kTileRows / 16][4];  // as the left operands of P @ V
+// Weights are relative to a `top` for each row. That need not be the largest score, only close enough to it
+// that no weight overflows T, so it is seldom raised.
+template <class T, int kSize, bool kIsPlain>
+class OnlineSoftmax {
+ public:
+  Fragment<kSize / 8> out = {};
 
-// The row (of the tile) and the column that element [block][i] of this thread's accumulator holds.
-__device__ inline int FragmentRow(int i) {
-  return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 * 8;
-}
-__device__ inline int FragmentColumn(int block, int i) { return 8 * block + threadIdx.x % 4 * 2 + i % 2; }
-
-template <int kHeadSize>
-__device__ inline void LoadQueries(uint32_t (&q)[kHeadSize / 16][4], uint32_t tile) {
-  const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane % 16;
+  __device__ OnlineSoftmax(const Attention& op, const Destination& rows)
+      : op_(op), scoring_(op.variant, rows.head) {
+    if (!kIsPlain && op.dropout) {
 #pragma unroll
-  for (int k = 0; k < kHeadSize / 16; ++k)
-    LoadMatrices(q[k], tile + Swizzled<kHeadSize>(row, 2 * k + lane / 16));
-}
-
-// Hides the keys that the step from `first_key` on holds past the sequence's end, or in a query's future.
-__device__ inline void Mask(Scores& scores, int first_key, int keys, int position, bool causal) {
-  if (first_key + kTileRows <= (causal ? min(keys, position + 1) : keys)) return;
-  const auto hide_from = [&](int first_end, int second_end) {
-#pragma unroll
-    for (int i = 0; i < kTileRows / 2; ++i) {
-      const int end = (i % 4 < 2 ? first_end : second_end) - first_key - FragmentColumn(0, 0);
-      if (i / 4 * 8 + i % 2 >= end) scores[i / 4][i % 4] = -INFINITY;
-    }
-  };
-  causal ? hide_from(min(keys, position + FragmentRow(0) + 1), min(keys, position + FragmentRow(2) + 1))
-         : hide_from(keys, keys);
-}
-
-template <class T>
-__device__ inline void Round(Probabilities& probabilities, const Scores& scores) {
-#pragma unroll
-  for (int i = 0; i < kTileRows / 4; ++i) {
-    probabilities[i / 4][i % 4] = PackPair<T>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
-  }
-}
-
-template <class T, int kHeadSize>
-struct OnlineSoftmax {
-  float out[kHeadSize / 8][4] = {};
-  float top[2] = {-FLT_MAX,
-                  -FLT_MAX};  // what exponents are relative to, to base 2; finite, so that -inf stays -inf
-  float total[2] = {};        // this thread's share of the denominator
-
-  // Raises the top to the largest of scores * scale, and rescales what came before.
-  template <bool kIsFirst = false>
-  __device__ void Raise(const Scores& scores, float scale) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float largest[2] = {scores[0][2 * row], scores[0][2 * row + 1]};
-#pragma unroll
-      for (int i = 2; i < kTileRows / 4; ++i)
-        largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2][2 * row + i % 2]);
-      const float old_top = top[row];
-      top[row] = fmaxf(old_top, Max<4>(fmaxf(largest[0], largest[1])) * scale);
-      if (kIsFirst) continue;
-      const float decay = Exp2(old_top - top[row]);
-      total[row] *= decay;
-#pragma unroll
-      for (int i = 0; i < kHeadSize / 4; ++i) out[i / 2][2 * row + i % 2] *= decay;
+      for (int half = 0; half < 2; ++half) {
+        const int row = Clamp(rows.first_row + FragmentRow(half), 0, op.layout.query_rows() - 1);
+        seeds_[half] = op.dropout.RowSeed(rows.head, row);
+      }
     }
   }
 
-  // weights = 2^(scores * scale - top); returns this thread's sums of them.
-  __device__ float2 Exponentiate(Scores& weights, const Scores& scores, float scale) const {
+  // Turns products into weights. `out` may be in use meanwhile; Rescale must follow before they are added.
+  template <int kBlocks>
+  __device__ void Weigh(Fragment<kBlocks>& scores, const Patch& patch) {
+    constexpr float kSlack = 8;
+    Score(scores, patch);
+    const float2 largest = Largest(scores);
+    is_stale_ = __any_sync(~0u, largest.x > top_[0] + kSlack || largest.y > top_[1] + kSlack);
+    if (is_stale_) Raise(largest);
+    Count(Exponentiate(scores, scores));
+    if (!kIsPlain && op_.dropout) {
+      const int first_key = patch.first + FragmentColumn();
+      ForEachElement<kBlocks>([&](Element e) {
+        if (!op_.dropout.Keeps(seeds_[e.half()], first_key + e.column())) e.of(scores) = 0;
+      });
+    }
+  }
+
+  __device__ void Rescale() {
+    if (is_stale_) Decay();
+  }
+
+  // Weigh, Rescale and Round in one, for an `out` that is at rest. After the first step, plain scores are not
+  // even searched for their maximum until a sum shows that it has risen: a third of the instructions.
+  template <int kBlocks>
+  __device__ void Step(Factors<kBlocks>& factors, Fragment<kBlocks>& scores, const Patch& patch, bool is_first) {
+    if constexpr (!kIsPlain) {
+      Weigh(scores, patch);
+      Rescale();
+      return Round<T>(factors, scores);
+    }
+    Score(scores, patch);
+    if (is_first) Raise(Largest(scores));
+    for (bool is_raised = is_first;; is_raised = true) {
+      Fragment<kBlocks> weights;
+      const float2 sums = Exponentiate(weights, scores);
+      Round<T>(factors, weights);
+      if (is_raised || !__any_sync(~0u, fmaxf(sums.x, sums.y) > 0x1p15f)) return Count(sums);
+      Raise(Largest(scores));
+      Decay();
+    }
+  }
+
+  // A query that saw no key has a zero sum and result.
+  template <bool kMayBeUnaligned>
+  __device__ void Write(const Destination& to, bool is_padding, SharedTile<kTileRows, kSize>& staging) {
+    float factors[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float sum = Sum<4>(total_[half]), top = top_[half], boost = kIsPlain ? 1 : op_.dropout.boost;
+      if (op_.variant.sinks && !is_padding) {
+        const float sink = op_.variant.sink(to.head) * kLog2E;
+        top = fmaxf(top, sink);
+        const float decay = Exp2(top_[half] - top);
+        sum = sum * decay + Exp2(sink - top);
+        boost *= decay;
+      }
+      factors[half] = __fdividef(boost, fmaxf(sum, 0x1p-100f));
+      if (const int row = FragmentRow(half); op_.log_sum_exp && row < to.rows && threadIdx.x % 4 == 0)
+        op_.log_sum_exp[int64_t{to.first_row + row} * op_.heads + to.head] = (top + __log2f(sum)) * (1 / kLog2E);
+    }
+    StoreRows<T, kMayBeUnaligned>(out, {factors[0], factors[1]}, staging, op_.out, to);
+  }
+
+ private:
+  template <int kBlocks>
+  __device__ void Score(Fragment<kBlocks>& scores, const Patch& patch) const {
+    Fragment<kBlocks> unused;
+    scoring_.template Apply<false>(scores, patch, unused);
+    Mask(scores, patch, op_.variant.window);
+  }
+
+  // Of this thread's scores in each row, to base 2.
+  template <int kBlocks>
+  __device__ float2 Largest(const Fragment<kBlocks>& scores) const {
+    float largest[4];
+    ForEachElement<kBlocks>(
+        [&](Element e) { largest[e.slot] = e.block ? fmaxf(largest[e.slot], e.of(scores)) : e.of(scores); });
+    return {fmaxf(largest[0], largest[1]) * scoring_.to_base2(), fmaxf(largest[2], largest[3]) * scoring_.to_base2()};
+  }
+
+  __device__ void Raise(float2 largest) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float top = fmaxf(top_[half], Max<4>(half ? largest.y : largest.x));
+      decay_[half] = Exp2(top_[half] - top);
+      top_[half] = top;
+      total_[half] *= decay_[half];
+    }
+  }
+
+  __device__ void Decay() {
+    ForEachElement<kSize / 8>([&](Element e) { e.of(out) *= decay_[e.half()]; });
+  }
+
+  // Returns this thread's sums of the weights.
+  template <int kBlocks>
+  __device__ float2 Exponentiate(Fragment<kBlocks>& weights, const Fragment<kBlocks>& scores) const {
     float sums[2];
-#pragma unroll
-    for (int i = 0; i < kTileRows / 2; ++i) {
-      const int row = i % 4 / 2;
-      const float weight = weights[i / 4][i % 4] = Exp2(fmaf(scores[i / 4][i % 4], scale, -top[row]));
-      sums[row] = i < 4 && i % 2 == 0 ? weight : sums[row] + weight;
-    }
+    ForEachElement<kBlocks>([&](Element e) {
+      const float weight = e.of(weights) = Exp2(fmaf(e.of(scores), scoring_.to_base2(), -top_[e.half()]));
+      sums[e.half()] = e.column() == 0 ? weight : sums[e.half()] + weight;
+    });
     return {sums[0], sums[1]};
   }
 
-  __device__ void Count(float2 sums) { total[0] += sums.x, total[1] += sums.y; }
+  __device__ void Count(float2 sums) { total_[0] += sums.x, total_[1] += sums.y; }
 
-  // The top need not be the maximum, only close enough that no weight overflows T. So after the first step it
-  // is kept until a sum shows otherwise, which saves finding maxima and rescaling: two fifths of the
-  // instructions.
-  __device__ void Step(Probabilities& probabilities, const Scores& scores, float scale, bool is_first) {
-    if (is_first) Raise<true>(scores, scale);
-    for (bool is_raised = is_first;; is_raised = true) {
-      Scores weights;
-      const float2 sums = Exponentiate(weights, scores, scale);
-      Round<T>(probabilities, weights);
-      if (is_raised || !__any_sync(~0u, fmaxf(sums.x, sums.y) > 0x1p15f)) return Count(sums);
-      Raise(scores, scale);
-    }
-  }
-
-  // Writes the tile's real rows. They pass through this warp's rows of `staging`, a swizzled tile in shared
-  // memory, so that global memory sees whole rows of a head. A query that saw no key has a zero sum and
-  // result.
-  __device__ void Write(const Attention& op, int first_query, int queries, int head, char* staging) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = Sum<4>(total[half]), factor = __fdividef(op.dropout.boost, fmaxf(sum, 0x1p-100f));
-      const int row = FragmentRow(2 * half);
-#pragma unroll
-      for (int block = 0; block < kHeadSize / 8; ++block) {
-        *reinterpret_cast<uint32_t*>(staging + Swizzled<kHeadSize>(row, block) + threadIdx.x % 4 * 4) =
-            PackPair<T>(out[block][2 * half] * factor, out[block][2 * half + 1] * factor);
-      }
-      if (op.log_sum_exp && row < queries && threadIdx.x % 4 == 0) {
-        op.log_sum_exp[head * op.queries.capacity + first_query + row] =
-            (top[half] + __log2f(sum)) * (1 / kLog2E);
-      }
-    }
-    __syncwarp();
-    constexpr int kChunks = kHeadSize / 8, kRowsAtOnce = 32 / kChunks;
-    const int chunk = threadIdx.x % kChunks,
-              first_row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / kChunks;
-    T* to = op.out.at<T>(first_query + first_row, head) + 8 * chunk;
-#pragma unroll
-    for (int step = 0; step < 16; step += kRowsAtOnce) {
-      const uint4 values =
-          *reinterpret_cast<const uint4*>(staging + Swizzled<kHeadSize>(first_row + step, chunk));
-      if (first_row + step < queries) *reinterpret_cast<uint4*>(to + step * op.out.row_stride()) = values;
-    }
-    __syncwarp();
-  }
+  const Attention& op_;
+  FragmentScoring<kIsPlain> scoring_;
+  uint32_t seeds_[2];
+  float top_[2] = {-FLT_MAX, -FLT_MAX};  // to base 2; finite, so that -inf stays -inf
+  float total_[2] = {};                  // this thread's share of the denominator
+  float decay_[2];                       // what `out` must be multiplied by, if it is stale
+  bool is_stale_;
 };
 
 }  // namespace jax_ops

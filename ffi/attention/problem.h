@@ -14,18 +14,16 @@ struct Heads {
   int first_head;
   int head_size;
   int64_t row_stride;
+  bool is_aligned;  // whether every head starts on a multiple of 16 bytes
 
   Heads() = default;
   explicit Heads(const Tensor& buffer, int first_head = 0)
-      : buffer(buffer), first_head(first_head), head_size(buffer.dim(-1)), row_stride(buffer.size(-2)) {}
+      : buffer(buffer), first_head(first_head), head_size(buffer.dim(-1)), row_stride(buffer.size(-2)), is_aligned(buffer.aligned() && buffer.bytes(-1) % 16 == 0) {}
 
   template <class T>
   HOST_DEVICE T* at(int64_t row, int head) const {
     return static_cast<T*>(buffer.data) + row * row_stride + int64_t{first_head + head} * head_size;
   }
-
-  // Whether every head starts on a multiple of 16 bytes.
-  bool aligned() const { return buffer.aligned() && head_size * buffer.element_bytes % 16 == 0; }
 };
 
 struct Attention {

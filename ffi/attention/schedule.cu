@@ -1,54 +1,121 @@
-// A counting sort of tiles by their number of key steps, in one block. The order within a bucket varies from
-// run to run; attention's results do not depend on it.
+// A counting sort of tiles by how much they visit, in one block. The order within a bucket varies from run to
+// run; attention's results do not depend on it.
 #include "attention/schedule.h"
 #include "common/launch.cuh"
 
 namespace jax_ops {
 namespace {
 
-constexpr int kThreads = 512;
-constexpr int kBuckets = 32;
+constexpr int kThreads = 1024, kWarps = kThreads / 32;
+constexpr int kBuckets = 64;
+// Neighbouring tiles stay together in the list, so that they run at once and share what they visit in L2.
+constexpr int kChunkRows = 8 * kTileRows;
 
-__device__ int Bucket(int keys) { return kBuckets - 1 - min(CeilDiv(keys, kTileRows), kBuckets - 1); }
+// Four buckets to each doubling, read off a float's bits. Bucket 0 is the costliest.
+__device__ int Bucket(int visited_rows) {
+  const float steps = CeilDiv(visited_rows, kTileRows) + 1;
+  return max(0, kBuckets - 1 - ((__float_as_int(steps) - __float_as_int(1.f)) >> 21));
+}
 
-__global__ void __launch_bounds__(kThreads) ListTiles(Schedule schedule, Offsets queries, Offsets keys) {
+// Rows that follow each other in a sequence, or in its padding.
+struct Stretch {
+  int start, length;
+  int shift;  // row i stands at position i + shift among the others
+  int first_other, others;
+  bool is_padding;
+
+  __device__ Tile TileAt(int index) const {
+    const int pair_index = index / (2 * kTileRows) * (2 * kTileRows);
+    return {.first_row = start + index,
+            .rows = min(kTileRows, length - index),
+            .index = index,
+            .position = index + shift,
+            .first_other = first_other,
+            .others = others,
+            .pair_rows = min(2 * kTileRows, length - pair_index),
+            .is_padding = is_padding};
+  }
+};
+
+// Calls visit(stretch, index of its first row, tiles, bucket) for this thread's share of the chunks.
+template <class Visit>
+__device__ void ForEachChunk(const Layout& layout, const Window& window, bool by_key, Visit visit) {
+  const auto cut = [&](const Stretch& stretch) {
+    for (int first = 0; first < stretch.length; first += kChunkRows) {
+      const int tiles = CeilDiv(min(kChunkRows, stretch.length - first), kTileRows);
+      const auto cost = [&](int tile) { return stretch.TileAt(first + tile * kTileRows).Visits(window).size(); };
+      visit(stretch, first, tiles, Bucket(max(cost(0), cost(tiles - 1))));
+    }
+  };
+  for (int i = threadIdx.x; i < layout.size(); i += kThreads) {
+    const Span span = layout[i];
+    const Extent own = by_key ? span.keys : span.queries, other = by_key ? span.queries : span.keys;
+    cut({own.start, own.length, by_key ? -span.shift : span.shift, other.start, other.length, false});
+    cut({.start = own.start + own.length, .length = own.padding, .is_padding = true});
+  }
+}
+
+// Lists the rows at which a run of equal segment ids starts, and returns their number.
+__device__ int FindRuns(const Layout& layout, int* starts) {
+  constexpr int kLoadsInFlight = 8;
+  __shared__ int counts[kWarps];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, rows = layout.query_rows();
+  const int share = CeilDiv(rows, kThreads * kLoadsInFlight) * 32 * kLoadsInFlight;
+  const auto sweep = [&](int found, bool writes) {
+    for (int first = warp * share + lane; first < (warp + 1) * share; first += 32 * kLoadsInFlight) {
+      bool is_start[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i)
+        is_start[i] = layout.StartsRun(min(first + 32 * i, rows - 1)) & (first + 32 * i < rows);
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const unsigned votes = __ballot_sync(~0u, is_start[i]);
+        if (writes && is_start[i]) starts[found + __popc(votes & ((1u << lane) - 1))] = first + 32 * i;
+        found += __popc(votes);
+      }
+    }
+    return found;
+  };
+  const int own_count = sweep(0, false);
+  if (lane == 0) counts[warp] = own_count;
+  __syncthreads();
+  sweep(__reduce_add_sync(~0u, lane < warp ? counts[lane] : 0), true);
+  return __reduce_add_sync(~0u, counts[lane]);
+}
+
+// `window` is the one of the side that is listed.
+__global__ void __launch_bounds__(kThreads)
+    ListTiles(Schedule schedule, Layout layout, Window window, bool by_key, int* run_starts) {
   // Unsigned and clamped, because wrong offsets can describe any number of tiles.
   __shared__ unsigned sizes[kBuckets], cursors[kBuckets];
   if (threadIdx.x < kBuckets) sizes[threadIdx.x] = 0;
+  if (layout.has_segments()) layout.SetRuns(run_starts, FindRuns(layout, run_starts));
   __syncthreads();
-  for (int b = threadIdx.x; b < queries.batch; b += kThreads) {
-    atomicAdd(&sizes[Bucket(keys[b].length)], CeilDiv(queries[b].length, kTileRows));
-  }
+  ForEachChunk(layout, window, by_key,
+               [&](const Stretch&, int, int tiles, int bucket) { atomicAdd(&sizes[bucket], tiles); });
   __syncthreads();
   if (threadIdx.x < kBuckets) {
     unsigned before = 0;
-    for (int bucket = 0; bucket < threadIdx.x; ++bucket) before += sizes[bucket];
+#pragma unroll
+    for (int bucket = 0; bucket < kBuckets; ++bucket) before += bucket < threadIdx.x ? sizes[bucket] : 0;
     cursors[threadIdx.x] = before;
     if (threadIdx.x == kBuckets - 1) *schedule.count = min(before + sizes[threadIdx.x], schedule.capacity);
   }
   __syncthreads();
-  for (int b = threadIdx.x; b < queries.batch; b += kThreads) {
-    const Sequence q = queries[b], k = keys[b];
-    const int tiles = CeilDiv(q.length, kTileRows);
-    unsigned slot = atomicAdd(&cursors[Bucket(k.length)], tiles);
-    // Backwards, because under a causal mask the last tile sees the most keys.
-    for (int tile = tiles - 1; tile >= 0 && slot < schedule.capacity; --tile) {
-      const int row = tile * kTileRows;
-      schedule.tiles[slot++] = {.first_query = static_cast<int>(q.start) + row,
-                                .queries = min(kTileRows, q.length - row),
-                                .first_key = static_cast<int>(k.start),
-                                .keys = k.length,
-                                .position = row + k.length - q.length,
-                                .couple_queries = min(2 * kTileRows, q.length - tile / 2 * 2 * kTileRows),
-                                .is_second = tile % 2};
-    }
-  }
+  const bool later_tiles_visit_more = window.left > window.right;
+  ForEachChunk(layout, window, by_key, [&](const Stretch& stretch, int first, int tiles, int bucket) {
+    const unsigned slot = atomicAdd(&cursors[bucket], tiles);
+    for (int i = 0; i < tiles && slot + i < schedule.capacity; ++i)
+      schedule.tiles[slot + i] = stretch.TileAt(first + (later_tiles_visit_more ? tiles - 1 - i : i) * kTileRows);
+  });
 }
 
 }  // namespace
 
-void Fill(const Cuda& cuda, const Schedule& schedule, const Offsets& queries, const Offsets& keys) {
-  Launch(cuda, ListTiles, {1, kThreads}, schedule, queries, keys);
+void Fill(const Cuda& cuda, const Schedule& schedule, const Layout& layout, const Window& window, bool by_key,
+          int* run_starts) {
+  Launch(cuda, ListTiles, {1, kThreads}, schedule, layout, by_key ? window.Mirrored() : window, by_key,
+         run_starts);
 }
 
 }  // namespace jax_ops

@@ -34,11 +34,9 @@ __device__ inline void GrowRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Swizzled tiles need 1024-byte alignment, which dynamic shared memory has in a kernel with no static one.
-template <class Storage>
-__device__ inline Storage* SharedStorage() {
-  extern __shared__ __align__(1024) char dynamic_shared[];
-  return reinterpret_cast<Storage*>(dynamic_shared);
+// Waits for the `threads` that name the same barrier, from 1 to 15.
+__device__ inline void SyncThreads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // ---- Clusters
@@ -80,6 +78,10 @@ struct Barrier {
   __device__ void ArriveExpecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(SharedAddress(this)), "r"(bytes)
                  : "memory");
+  }
+  // Arrives once this thread's earlier CopyAsync calls have landed.
+  __device__ void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(SharedAddress(this)) : "memory");
   }
   __device__ void Await(int parity) {
     asm volatile(
@@ -143,8 +145,8 @@ inline CUtensorMap TensorMap(const void* data, std::initializer_list<MapAxis> ax
     Require(function, "the CUDA driver has no cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  cuuint64_t sizes[3], strides[3];
-  cuuint32_t box[3], steps[3] = {1, 1, 1};
+  cuuint64_t sizes[4], strides[4];
+  cuuint32_t box[4], steps[4] = {1, 1, 1, 1};
   for (int i = 0; const MapAxis& axis : axes)
     sizes[i] = axis.size, strides[i] = 2 * axis.stride, box[i++] = axis.box;
   CUtensorMap map;
@@ -165,11 +167,11 @@ __device__ inline void PrefetchMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int3 at) {
+__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int4 at) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], "
-      "[%2];" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(SharedAddress(&barrier)), "r"(at.x), "r"(at.y), "r"(at.z)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
+      "%6}], [%2];" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(SharedAddress(&barrier)), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
       : "memory");
 }
 
@@ -217,10 +219,11 @@ __device__ inline void StoreMatrices(uint32_t address, const uint32_t (&fragment
 // ---- wgmma
 
 // Describes a swizzled tile with rows of 64 or 128 bytes. Adding n to it moves the tile by 16n bytes.
-template <int kRowBytes>
+// A transposed operand that is wider than a row goes on in a tile kNextTileBytes further.
+template <int kRowBytes, int kNextTileBytes = 16>
 __device__ inline uint64_t Descriptor(const void* tile) {
   constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : 2, kEightRows = 8 * kRowBytes / 16;
-  return kSwizzle << 62 | kEightRows << 32 | 1 << 16 | (SharedAddress(tile) & 0x3ffff) / 16;
+  return kSwizzle << 62 | kEightRows << 32 | kNextTileBytes / 16 << 16 | (SharedAddress(tile) & 0x3ffff) / 16;
 }
 
 // wgmma works behind the compiler's back. Pinning keeps other uses of its registers on their side of a fence.
@@ -250,17 +253,20 @@ __device__ inline void AwaitProducts(Registers&... registers) {
 #define JAX_OPS_TEXT_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define JAX_OPS_TEXT_64 \
   JAX_OPS_TEXT_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define JAX_OPS_TEXT_192                                                             \
-  JAX_OPS_TEXT_64                                                                    \
+#define JAX_OPS_TEXT_128 \
+  JAX_OPS_TEXT_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define JAX_OPS_TEXT_192 \
+  JAX_OPS_TEXT_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define JAX_OPS_SUMS_8(i) "+f"(sum[i][0]), "+f"(sum[i][1]), "+f"(sum[i][2]), "+f"(sum[i][3])
 #define JAX_OPS_SUMS_32(i) \
   JAX_OPS_SUMS_8(i), JAX_OPS_SUMS_8(i + 1), JAX_OPS_SUMS_8(i + 2), JAX_OPS_SUMS_8(i + 3)
 #define JAX_OPS_SUMS_64(i) JAX_OPS_SUMS_32(i), JAX_OPS_SUMS_32(i + 4)
-#define JAX_OPS_SUMS_192(i) JAX_OPS_SUMS_64(i), JAX_OPS_SUMS_64(i + 8), JAX_OPS_SUMS_64(i + 16)
+#define JAX_OPS_SUMS_128(i) JAX_OPS_SUMS_64(i), JAX_OPS_SUMS_64(i + 8)
+#define JAX_OPS_SUMS_192(i) JAX_OPS_SUMS_128(i), JAX_OPS_SUMS_64(i + 16)
 #define JAX_OPS_WGMMA_OF(type, n, keep, operands, layout, ...)                                          \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " keep ", 0; wgmma.mma_async.sync.aligned.m64n" #n       \
                "k16.f32." type "." type " {" JAX_OPS_TEXT_##n "}, " operands ", p, 1, 1, " layout "; }" \
@@ -274,19 +280,22 @@ __device__ inline void AwaitProducts(Registers&... registers) {
 // starts from zero.
 template <class T, int kBlocks>
 __device__ inline void Wgmma(float (&sum)[kBlocks][4], uint64_t a, uint64_t b, bool accumulate) {
-  static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 24);
+  static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16 || kBlocks == 24);
   JAX_OPS_WGMMA(32, "%18", "%16, %17", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
   JAX_OPS_WGMMA(64, "%34", "%32, %33", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
+  JAX_OPS_WGMMA(128, "%66", "%64, %65", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
   JAX_OPS_WGMMA(192, "%98", "%96, %97", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
 }
 
 // sum[64, n] += a[64, 16] * b[16, n], with `a` in registers as for Mma.
 template <class T, int kBlocks>
 __device__ inline void WgmmaTransposed(float (&sum)[kBlocks][4], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kBlocks == 4 || kBlocks == 8);
+  static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16);
   JAX_OPS_WGMMA(32, "1", "{%16, %17, %18, %19}, %20", "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
                 "l"(b));
   JAX_OPS_WGMMA(64, "1", "{%32, %33, %34, %35}, %36", "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+                "l"(b));
+  JAX_OPS_WGMMA(128, "1", "{%64, %65, %66, %67}, %68", "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
                 "l"(b));
 }
 

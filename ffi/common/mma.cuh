@@ -12,9 +12,22 @@ __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Swizzled tiles need 1024-byte alignment, which dynamic shared memory has in a kernel with no static one.
+template <class Storage>
+__device__ inline Storage* SharedStorage() {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return reinterpret_cast<Storage*>(dynamic_shared);
+}
+
 // Copies 16 bytes to shared memory; where `real` is false it reads nothing and writes zeros.
 __device__ inline void CopyAsync(uint32_t to, const void* from, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0)
+               : "memory");
+}
+
+// The same for 4 bytes.
+__device__ inline void CopyWordAsync(uint32_t to, const void* from, bool real) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(real ? 4 : 0)
                : "memory");
 }
 
@@ -68,6 +81,11 @@ inline constexpr float kLog2E = 1.4426950408889634f;
 
 __device__ inline float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float Tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
