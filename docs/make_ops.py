@@ -13,7 +13,7 @@ PAGE = Path(__file__).with_name("ops.md")
 FAMILIES = {
     "BERT": ["norm", "linear", "logits"],
     "Ragged batches": ["packed", "nested_linear", "nested", "ragged"],
-    "Attention": ["attention", "cache", "decode"],
+    "Attention": ["attention.packed", "cache", "decode"],
     "Lists of arrays": ["lists"],
     "GPT decoding": ["gpt_embedding", "gpt_masks", "gpt_layout", "contexts", "gpt_settings"],
     "ALiBi": ["alibi"],

@@ -86,7 +86,7 @@ def _custom_call(call: Call, platform: str, *arrays: jax.Array) -> list[jax.Arra
         if slot.term.name in op.aliases
     }
     workspace = op.workspace(problem, platform) if op.workspace else None
-    operands = [*call.operands(arrays), *op.prepare(platform, *call.operands(arrays))]
+    operands = [*call.operands(arrays), *op.prepare(platform, *call.operands(arrays), **call.attrs)]
     return call_handler(op.name, results, operands, call.attrs, aliases, workspace)
 
 

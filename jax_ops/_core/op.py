@@ -33,8 +33,8 @@ class Op:
         prefer_reference: Whether `implementation=None` takes the reference, because it measures faster.
         unfused: The same steps as separate ops, called like the op. `implementation=None` takes them in place of
             the reference, and they give the derivative unless `define_vjp` does.
-        prepare: Makes further operands for the handler, from the platform and the op's operands. XLA computes
-            equal ones once, however many calls need them.
+        prepare: Makes further operands for the handler, from the platform, the operands and the attributes. XLA
+            computes equal ones once, however many calls need them.
         label: The public op to name in errors, where that is not `name`.
     """
 
@@ -52,7 +52,7 @@ class Op:
         unsupported: Callable[[Problem, str], str | None] = lambda problem, platform: None,
         prefer_reference: Callable[[Problem, str], bool] = lambda problem, platform: False,
         unfused: Callable[..., Any] | None = None,
-        prepare: Callable[..., Sequence[jax.Array | None]] = lambda platform, *operands: (),
+        prepare: Callable[..., Sequence[jax.Array | None]] = lambda platform, *operands, **attrs: (),
         label: str | None = None,
     ) -> None:
         self.name, self.label, self.reference = name, label or name, reference

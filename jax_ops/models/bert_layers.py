@@ -10,7 +10,7 @@ from flax import nnx
 from jax_ops._core import Implementation
 from jax_ops.models.bert_config import BertConfig
 from jax_ops.ops.attention import varlen_attention_qkv
-from jax_ops.ops.attention_reference import dropout_keeps
+from jax_ops.ops.attention.variant import dropout_keeps
 from jax_ops.ops.layers import LayerWeights
 from jax_ops.ops.linear import linear
 from jax_ops.ops.norm import bert_add_norm, bert_embedding

@@ -9,8 +9,7 @@ import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, Problem, twin
 from jax_ops._core.values import lengths_outside
-from jax_ops.ops.attention import check_head_groups, softmax_scale
-from jax_ops.ops.attention_reference import masked_softmax
+from jax_ops.ops.attention.variant import check_head_groups, masked_softmax, softmax_scale
 from jax_ops.ops.cache import append_rows
 from jax_ops.ops.linear_reference import matmul_precision
 

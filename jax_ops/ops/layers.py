@@ -8,7 +8,9 @@ import jax
 
 from jax_ops._core import Implementation, Op, Problem
 from jax_ops._core.values import wrong_offsets
-from jax_ops.ops.attention import tile_schedule, varlen_attention_qkv
+from jax_ops.ops.attention import varlen_attention_qkv
+from jax_ops.ops.attention.schedule import packed_schedule
+from jax_ops.ops.attention.variant import Window
 from jax_ops.ops.linear import dot_is_faster, fuses_norm, gemm_obstacle, linear, linear_add_norm
 
 
@@ -63,6 +65,12 @@ def _unsupported(problem: Problem, platform: str) -> str | None:
     return gemm_obstacle(problem, _inner_size(problem), problem["E"])
 
 
+def _schedule(platform: str, x: jax.Array, offsets: jax.Array, *_: object, **attrs: object) -> list[jax.Array | None]:
+    if platform != "cuda":
+        return [None]
+    return [packed_schedule(offsets, offsets, queries=len(x), keys=len(x), window=Window(), by_key=False)]
+
+
 _LAYERS = Op(
     "bert_layers",
     "hidden: Float[T E], offsets: Index[B+1], qkv_weight: Float[3*E E]*N, qkv_bias: Float[3*E]*N,"
@@ -74,7 +82,7 @@ _LAYERS = Op(
     faults=lambda x, offsets, *_, max_seq_len, **attrs: wrong_offsets(
         "offsets", offsets, len(x), max_seq_len=max_seq_len
     ),
-    prepare=lambda platform, x, offsets, *_: tile_schedule(platform, x, offsets, x, offsets),
+    prepare=_schedule,
     workspace=lambda p, platform: p["T"] * (p["E"] + max(3 * p["E"], _inner_size(p))) * p["Float"].itemsize,
     unsupported=_unsupported,
     prefer_reference=lambda p, platform: platform != "cuda" or dot_is_faster(_inner_size(p), p["E"]),

@@ -11,7 +11,7 @@ import numpy as np
 from jax_ops._core import Fault, Implementation, Op, Problem, twin
 from jax_ops._core.arguments import as_factor, as_index, as_real
 from jax_ops.ops import list_costs
-from jax_ops.ops.attention_reference import masked_softmax
+from jax_ops.ops.attention.variant import masked_softmax
 from jax_ops.ops.linear import matmul_precision
 from jax_ops.ops.many_arrays import concatenate_many, split_many
 
