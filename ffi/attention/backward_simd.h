@@ -16,12 +16,51 @@ void AddProduct(float* out, int64_t out_stride, int64_t rows, const float* left,
   }
 }
 
+// What one head of one sequence adds to the gradients of the variant's tables.
+class TableTerms {
+ public:
+  // No key lies further ahead of a query, or behind one, than `aheads` says.
+  TableTerms(const Scoring& scoring, Range aheads)
+      : first_entry_(scoring.Clipped(aheads.begin)),
+        bias_(scoring.relative_bias ? scoring.Clipped(aheads.end) - first_entry_ + 1 : 0) {}
+
+  void AddScore(const Scoring& scoring, int query, int ahead, const ScoreGradient& gradient) {
+    queries_[query].slope.Add(gradient.probability, gradient.d_score, ahead);
+    queries_[query].d_score_sum += gradient.d_score;
+    if (scoring.relative_bias) bias_[scoring.Clipped(ahead) - first_entry_] += gradient.d_score;
+  }
+
+  void FinishQuery(int query, const QueryState& state) {
+    slope_ += queries_[query].slope.value(state.Remainder(queries_[query].d_score_sum));
+    sink_ += state.d_sink();
+    queries_[query] = {};
+  }
+
+  void AddTo(const TableGradients& tables, int head) const {
+    tables.slope(head).Add(slope_);
+    tables.sink(head).Add(sink_);
+    for (int i = 0; i < std::ssize(bias_); ++i) tables.bias(head, first_entry_ + i).Add(bias_[i]);
+  }
+
+ private:
+  struct Query {
+    SlopeTerm slope;
+    float d_score_sum = 0;
+  };
+
+  Query queries_[kPanel];
+  int first_entry_;
+  std::vector<double> bias_;
+  double slope_ = 0, sink_ = 0;
+};
+
 class HeadGradients {
  public:
-  HeadGradients(const AttentionBackward& op, int b, int key_head)
+  HeadGradients(const AttentionBackward& op, const Span& span, int key_head)
       : op_(op),
-        queries_(op.queries[b]),
-        keys_(op.keys[b]),
+        queries_(span.queries),
+        keys_(span.keys),
+        shift_(span.shift),
         key_head_(key_head),
         width_(CeilDiv(op.head_size, kPanel) * kPanel) {
     for (Side& side : sides_) {
@@ -37,10 +76,13 @@ class HeadGradients {
       Widen(op_.v.at<T>(keys_.start + i, key_head_), op_.head_size, &sides_[1].keys[i * width_]);
     }
     for (int head = key_head_ * op_.group; head < (key_head_ + 1) * op_.group; ++head) {
-      for (int first = 0; first < queries_.length; first += kPanel) RunPanel<T>(head, first);
+      scoring_ = op_.variant.scoring(head);
+      TableTerms terms(scoring_, {-(shift_ + queries_.length), keys_.length - shift_});
+      for (int first = 0; first < queries_.length; first += kPanel) RunPanel<T>(head, first, terms);
+      if (has_tables()) terms.AddTo(op_.d_tables, head);
     }
     for (int64_t i = 0; i < keys_.length; ++i) {
-      Write(op_.d_k.at<T>(keys_.start + i, key_head_), &sides_[0].sums[i * width_], 1, op_.scale);
+      Write(op_.d_k.at<T>(keys_.start + i, key_head_), &sides_[0].sums[i * width_], 1, op_.variant.scale);
       Write(op_.d_v.at<T>(keys_.start + i, key_head_), &sides_[1].sums[i * width_], 1, 1);
     }
   }
@@ -53,8 +95,10 @@ class HeadGradients {
     float products[kKeyBlock * kPanel];      // [keys, queries]
   };
 
+  bool has_tables() const { return op_.d_tables.columns > 0; }
+
   template <class T>
-  void RunPanel(int head, int first) {
+  void RunPanel(int head, int first, TableTerms& terms) {
     const int count = std::min(kPanel, queries_.length - first);
     const int64_t row = queries_.start + first;
     Pack<T>(sides_[0], op_.q, row, count, head);
@@ -65,24 +109,25 @@ class HeadGradients {
       for (int d = 0; d < op_.head_size; d += kLanes) {
         delta += Load(out + d, op_.head_size - d) * Load(d_out + d, op_.head_size - d);
       }
-      states_[i] = op_.State<T>(head, row + i, Sum(delta)), slope_terms_[i] = {};
+      states_[i] = op_.State(head, row + i, Sum(delta));
     }
     d_queries_.assign(width_ * kPanel, 0);
 
-    const int position = first + keys_.length - queries_.length;
-    const int seen = op_.causal ? position + count : keys_.length;
-    for (int key = 0; key < seen; key += kKeyBlock)
-      AddKeys(key, std::min(kKeyBlock, seen - key), position, count);
+    const int position = first + shift_;
+    const Range seen = op_.variant.window.Seen(position, count, keys_.length);
+    for (int key = seen.begin / kStep * kStep; key < seen.end; key += kKeyBlock) {
+      AddKeys(key, std::min(kKeyBlock, seen.end - key), position, count, terms);
+    }
 
     for (int i = 0; i < count; ++i) {
-      Write(op_.d_q.at<T>(row + i, head), &d_queries_[i], kPanel, op_.scale);
-      op_.slope_terms[op_.index(head, row + i)] = slope_terms_[i].value();
+      Write(op_.d_q.at<T>(row + i, head), &d_queries_[i], kPanel, op_.variant.scale);
+      terms.FinishQuery(i, states_[i]);
     }
   }
 
   template <class T>
   void Pack(Side& side, const Heads& from, int64_t row, int count, int head) const {
-    PackTransposed(from.at<T>(row, head), from.row_stride(), count, op_.head_size, side.transposed.data());
+    PackTransposed(from.at<T>(row, head), from.row_stride, count, op_.head_size, side.transposed.data());
     for (int i = 0; i < count; ++i) {
       for (int d = 0; d < op_.head_size; d += kLanes) {
         Store(&side.columns[(d / kPanel * kPanel + i) * kPanel + d % kPanel],
@@ -91,19 +136,21 @@ class HeadGradients {
     }
   }
 
-  void AddKeys(int64_t first_key, int keys, int position, int queries) {
+  void AddKeys(int64_t first_key, int keys, int position, int queries, TableTerms& terms) {
     for (Side& side : sides_) {
       std::ranges::fill(side.products, 0);
       AddProduct(side.products, kPanel, keys, &side.keys[first_key * width_], width_, 1,
                  side.transposed.data(), op_.head_size);
     }
+    const Scoring scoring = scoring_;  // a copy, which the stores below cannot change
     for (int j = 0; j < CeilDiv(keys, kStep) * kStep; ++j) {
       for (int i = 0; i < queries; ++i) {
         float &score = sides_[0].products[j * kPanel + i], &weight = sides_[1].products[j * kPanel + i];
-        const int key = first_key + j, behind = position + i - key;
-        const ScoreGradient gradient = op_.Differentiate(states_[i], key, behind, j < keys, score, weight);
-        score = gradient.d_score, weight = gradient.weight;
-        if (op_.has_slopes()) slope_terms_[i].Add(gradient, behind);
+        const int key = first_key + j, ahead = key - (position + i);
+        const ScoreGradient gradient =
+            op_.Differentiate(scoring, states_[i], key, ahead, j < keys, score, weight);
+        score = gradient.d_scaled_product, weight = gradient.weight;
+        if (has_tables() && j < keys) terms.AddScore(scoring, i, ahead, gradient);
       }
     }
     AddProduct(d_queries_.data(), kPanel, op_.head_size, &sides_[0].keys[first_key * width_], 1, width_,
@@ -122,16 +169,16 @@ class HeadGradients {
   }
 
   const AttentionBackward& op_;
-  Sequence queries_, keys_;
-  int key_head_;
+  Extent queries_, keys_;
+  int shift_, key_head_;
+  Scoring scoring_;
   int64_t width_;
   Side sides_[2];
   std::vector<float> d_queries_;  // [width, queries]
   QueryState states_[kPanel];
-  SlopeTerm slope_terms_[kPanel];
 };
 
-void DifferentiateHead(const AttentionBackward& op, int b, int key_head) {
-  HeadGradients gradients(op, b, key_head);
+void DifferentiateHead(const AttentionBackward& op, const Span& span, int key_head) {
+  HeadGradients gradients(op, span, key_head);
   DispatchFloat(op.q.buffer, [&]<class T> { gradients.Run<T>(); });
 }

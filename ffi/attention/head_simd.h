@@ -20,10 +20,11 @@ class HeadAttention {
         values_(kKeyBlock * value_stride_) {}
 
   // `rules` says what sets one kind of attention apart. Its vectors hold kLanes queries, from `query` on.
-  //   KeysSeen(query)              a bound on the keys that this query and those before it see
-  //   IsUnused(key)                whether all the queries ignore a key below that bound, which may hold NaN
+  //   KeysSeen(query, count)       a Range that holds all the keys that these queries see
+  //   IsUnused(key)                whether all the queries ignore a key in that range, which may hold NaN
   //   Score(products, query, key)  the softmax's input: -inf where the key is hidden
   //   Drop(weights, query, key)    the weights that the values get
+  //   sink                         one more logit, which has no value; -inf for none
   template <class T, class Rules>
   void Attend(Rows<const T> q, Rows<const T> k, Rows<const T> v, Rows<T> out, const Rules& rules) {
     for (int first = 0; first < q.count; first += kPanel) {
@@ -31,10 +32,12 @@ class HeadAttention {
                      queries_ + first * key_stride_);
       std::fill_n(results_ + first * value_stride_, kPanel * value_stride_, 0.f);
     }
-    for (int i = 0; i < kMaxQueries / kLanes; ++i) tops_[i] = Splat(-INFINITY), totals_[i] = Floats{};
+    for (Floats& top : tops_) top = Splat(rules.sink);
+    for (Floats& total : totals_) total = Splat(rules.sink == -INFINITY ? 0 : 1);
 
-    for (int64_t key = 0; key < rules.KeysSeen(q.count - 1); key += kKeyBlock) {
-      const int keys = std::min<int64_t>(kKeyBlock, k.count - key);
+    const Range all_seen = rules.KeysSeen(0, q.count);
+    for (int64_t key = all_seen.begin; key < all_seen.end; key += kKeyBlock) {
+      const int keys = std::min<int64_t>(kKeyBlock, all_seen.end - key);
       for (int i = 0; i < keys; ++i) {
         Widen(k.data + (key + i) * k.stride, key_size_, keys_ + i * key_stride_);
         Widen(v.data + (key + i) * v.stride, value_size_, values_ + i * value_stride_);
@@ -42,8 +45,10 @@ class HeadAttention {
       }
       std::fill_n(keys_ + keys * key_stride_, (CeilDiv(keys, kStep) * kStep - keys) * key_stride_, 0.f);
       for (int first = 0; first < q.count; first += kPanel) {
-        const int64_t seen = std::min<int64_t>(keys, rules.KeysSeen(first + kPanel - 1) - key);
-        if (seen > 0) Accumulate(first, key, seen, rules);
+        const Range seen = rules.KeysSeen(first, kPanel);
+        const int begin = Clamp<int64_t>(seen.begin - key, 0, keys),
+                  end = Clamp<int64_t>(seen.end - key, 0, keys);
+        if (begin < end) Accumulate(first, key, {begin / kStep * kStep, end}, rules);
       }
     }
     for (int first = 0; first < q.count; first += kLanes) Write(first, out);
@@ -54,13 +59,16 @@ class HeadAttention {
   }
 
  private:
-  // Adds the first `keys` of the block to the panel of queries that starts at `first`.
+  // Adds a `slice` of the block of keys at `block_start` to the panel of queries that starts at `first`.
   template <class Rules>
-  void Accumulate(int first, int64_t first_key, int keys, const Rules& rules) {
+  void Accumulate(int first, int block_start, Range slice, const Rules& rules) {
+    const int first_key = block_start + slice.begin, keys = slice.size();
+    const float *key_rows = keys_ + slice.begin * key_stride_,
+                *value_rows = values_ + slice.begin * value_stride_;
     Floats weights[kKeyBlock][kPanelVectors], decay[kPanelVectors];
     for (int key = 0; key < keys; key += kStep) {
       Floats products[kStep][kPanelVectors] = {};
-      MultiplyPanel(keys_ + key * key_stride_, key_stride_, 1, queries_ + first * key_stride_, key_size_,
+      MultiplyPanel(key_rows + key * key_stride_, key_stride_, 1, queries_ + first * key_stride_, key_size_,
                     products);
       for (int i = 0; i < kStep; ++i)
         weights[key + i][0] = products[i][0], weights[key + i][1] = products[i][1];
@@ -87,7 +95,7 @@ class HeadAttention {
 
     for (int64_t column = 0; column < value_size_; column += kStep) {
       Floats sums[kStep][kPanelVectors] = {};
-      MultiplyPanel(values_ + column, 1, value_stride_, reinterpret_cast<float*>(weights), keys, sums);
+      MultiplyPanel(value_rows + column, 1, value_stride_, reinterpret_cast<float*>(weights), keys, sums);
       float* results = results_ + first * value_stride_ + column * kPanel;
       for (int i = 0; i < kStep; ++i) {
         for (int part = 0; part < kPanelVectors; ++part, results += kLanes) {

@@ -56,13 +56,11 @@ JAX_OPS_HANDLER(bert_layers) {
                            .k = Heads(qkv, heads),
                            .v = Heads(qkv, 2 * heads),
                            .out = Heads(view(narrow, out_heads)),
-                           .queries = offsets,
-                           .keys = offsets,
+                           .layout = Layout::Packed(offsets, offsets),
                            .heads = heads,
                            .group = 1,
                            .head_size = static_cast<int>(width / heads),
-                           .scale = 1 / std::sqrt(static_cast<float>(width / heads)),
-                           .causal = false,
+                           .variant = {.scale = 1 / std::sqrt(static_cast<float>(width / heads))},
                            .schedule = operands.back()});
     add_norm(view(narrow, narrow_shape), kOut, kOutNorm, hidden, wide);
     Linear up = linear(out, kUp, view(wide, inner_shape));

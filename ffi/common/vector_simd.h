@@ -124,6 +124,14 @@ SIMD_INLINE Floats Exp(Floats x) {
   return x < -87.3f ? 0 : power * Floats(Words(shifted) << 23);
 }
 
+// Near 0 the quotient would lose its digits, so a polynomial serves there (that of Cephes).
+SIMD_INLINE Floats Tanh(Floats x) {
+  const Floats square = x * x, decay = Exp(-2 * Abs(x)), far = (1 - decay) / (1 + decay);
+  const Floats series =
+      Polynomial(square, -3.33332819e-1f, 1.33314422e-1f, -5.37397156e-2f, 2.06390888e-2f, -5.70498873e-3f);
+  return Abs(x) < 0.625f ? x + x * square * series : x < 0 ? -far : far;
+}
+
 template <int kBlock, int... kLane>
 SIMD_INLINE void SwapBlocks(Floats& upper, Floats& lower, std::integer_sequence<int, kLane...>) {
   const Floats a = upper, b = lower;

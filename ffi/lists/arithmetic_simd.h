@@ -95,7 +95,9 @@ struct MaskRules {
   const AttentionMember& member;
   int64_t first_row, rows;
 
-  int64_t KeysSeen(int) const { return member.keys; }
+  static constexpr float sink = -INFINITY;
+
+  Range KeysSeen(int, int) const { return {0, member.keys}; }
 
   bool IsUnused(int64_t key) const {
     for (int i = 0; i < rows; ++i) {

@@ -1,5 +1,6 @@
 #include <functional>
 
+#include "attention/variant.h"
 #include "lists/members.h"
 
 namespace jax_ops {
