@@ -2,9 +2,10 @@
 // independent warps keep the loads in flight.
 //
 // A block takes one split of one row's cache, for one key/value head and up to eight of its query heads.
-// Splits follow the row's real length; a block whose split is empty leaves at once. Each warp ends with a
-// record for each head: its weighted sum of values, its top score and its total weight. Records are merged in
-// a fixed order: those of a block's warps in shared memory, then those of a row's splits by a second kernel.
+// Splits cover just the keys that the row sees; a block whose split is empty leaves at once. Each warp ends
+// with a record for each head: its weighted sum of values, its top score and its total weight. Records are
+// merged in a fixed order: those of a block's warps in shared memory, then those of a row's splits by a
+// second kernel.
 #include <cfloat>
 
 #include "common/chain.h"
@@ -28,20 +29,25 @@ struct Splits {
   float* records;
   int most;
 
-  __device__ int Span(int length) const { return max(kShortestSplit, CeilDiv(length, most * 128) * 128); }
+  __device__ int Span(int keys) const { return max(kShortestSplit, CeilDiv(keys, most * 128) * 128); }
 };
 
 struct Task {
   int64_t b;
   int kv_head, first_head, heads;
   int begin, end, length;
+
+  __device__ int Ahead(int key) const { return key - (length - 1); }
 };
 
 // One element of a record.
 struct Partial {
   float sum = 0, top = -FLT_MAX, total = 0;
 
-  __device__ float Result() const { return total == 0 ? 0 : sum / total; }
+  // A sink far above the top score overflows, which rightly gives 0.
+  __device__ float Result(float sink) const {
+    return total == 0 ? 0 : sum / (total + Exp2((sink - top) * kLog2E));
+  }
 };
 
 template <int kAtOnce>
@@ -70,21 +76,24 @@ __device__ Partial Merge(const float* records, int count, int size, int d) {
 
 // scores = q K^T leaves lane (r, c) with head r and keys 2c, 2c + 1 of each eight, which is just the layout
 // that out^T = V^T weights^T wants. Both products order the head's elements so that a lane loads neighbours.
-template <class T, int kSize>
+// With kPadded, a head has any multiple of 8 up to kSize elements, and the registers hold zeros after those.
+template <class T, int kSize, bool kPadded>
 __device__ void AttendOnTensorCores(const DecodeView<T>& p, const Task& task, const float* queries,
                                     float* records, int record_stride) {
-  constexpr int kTiles = kSize == 128 ? 1 : 2;  // of 16 keys, in one step
+  constexpr int kTiles = kSize >= 128 ? 1 : 2;  // of 16 keys, in one step
   constexpr int kValuePack = kSize == 32 ? 4 : 8, kValuePacks = kSize / 8 / kValuePack;
   const int r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
-  const int64_t stride = p.kv_heads * kSize;
-  const float slope = p.slopes && r < task.heads ? p.slopes[task.first_head + r] : 0;
+  const int size = kPadded ? p.size : kSize;
+  const auto exists = [size](int d) { return !kPadded || d < size; };
+  const int64_t stride = p.kv_heads * size;
+  const Scoring scoring = p.variant.scoring(task.first_head + min(r, task.heads - 1));
 
   uint32_t q[kSize / 32][4] = {};
   if (r < task.heads) {
 #pragma unroll
     for (int i = 0; i < kSize / 8; ++i) {
-      const float* pair = queries + r * kSize + i / 4 * 32 + c * 8 + i % 4 * 2;
-      q[i / 4][i % 4] = PackPair<T>(pair[0], pair[1]);
+      const int d = i / 4 * 32 + c * 8 + i % 4 * 2;
+      if (exists(d)) q[i / 4][i % 4] = PackPair<T>(queries[r * size + d], queries[r * size + d + 1]);
     }
   }
 
@@ -100,8 +109,8 @@ __device__ void AttendOnTensorCores(const DecodeView<T>& p, const Task& task, co
     for (int i = 0; i < 2 * kTiles; ++i) {
 #pragma unroll
       for (int j = 0; j < kSize / 32; ++j) {
-        k[i][j] =
-            LoadIf<8, kReadOnce>(8 * i + r < count, p.keys + at + (8 * i + r) * stride + 32 * j + 8 * c);
+        const T* from = p.keys + at + (8 * i + r) * stride + 32 * j + 8 * c;
+        k[i][j] = LoadIf<8, kReadOnce>(8 * i + r < count && exists(32 * j + 8 * c), from);
       }
     }
 #pragma unroll
@@ -109,7 +118,7 @@ __device__ void AttendOnTensorCores(const DecodeView<T>& p, const Task& task, co
 #pragma unroll
       for (int j = 0; j < kValuePacks; ++j) {
         const T* from = p.values + at + own_key(i) * stride + (8 * j + r) * kValuePack;
-        v[i][j] = LoadIf<kValuePack, kReadOnce>(own_key(i) < count, from);
+        v[i][j] = LoadIf<kValuePack, kReadOnce>(own_key(i) < count && exists((8 * j + r) * kValuePack), from);
       }
     }
     __syncwarp();  // or the compiler asks for the values only once the keys have come
@@ -123,12 +132,24 @@ __device__ void AttendOnTensorCores(const DecodeView<T>& p, const Task& task, co
         Mma<T>(products, {q[j][0], 0, q[j][1], 0}, k[i][j].parts[0], k[i][j].parts[1]);
         Mma<T>(products, {q[j][2], 0, q[j][3], 0}, k[i][j].parts[2], k[i][j].parts[3]);
       }
+      scores[2 * i] = products[0], scores[2 * i + 1] = products[1];
+    }
+    // One branch for all the scores, so that the usual ones take none of their own.
+    if (p.variant.softcap > 0 || p.variant.relative_bias) {
 #pragma unroll
-      for (int j = 2 * i; j < 2 * i + 2; ++j) {
-        const float score = products[j % 2] * p.scale - slope * (task.length - 1 - first - own_key(j));
-        scores[j] = own_key(j) < count ? score : -INFINITY;
-        new_top = fmaxf(new_top, scores[j]);
+      for (int j = 0; j < 4 * kTiles; ++j)
+        scores[j] = scoring(scores[j], task.Ahead(first + own_key(j))).value;
+    } else {
+#pragma unroll
+      for (int j = 0; j < 4 * kTiles; ++j) {
+        scores[j] =
+            Scoring::WithAlibi(scores[j] * scoring.scale, scoring.slope, task.Ahead(first + own_key(j)));
       }
+    }
+#pragma unroll
+    for (int j = 0; j < 4 * kTiles; ++j) {
+      if (own_key(j) >= count) scores[j] = -INFINITY;
+      new_top = fmaxf(new_top, scores[j]);
     }
     new_top = Max<4>(new_top);
     const float decay = Exp2((top - new_top) * kLog2E);
@@ -161,17 +182,17 @@ __device__ void AttendOnTensorCores(const DecodeView<T>& p, const Task& task, co
 
   total = Sum<4>(total);
   if (c == 0 && r < task.heads) {
-    records[r * record_stride + kSize] = top;
-    records[r * record_stride + kSize + 1] = total;
+    records[r * record_stride + size] = top;
+    records[r * record_stride + size + 1] = total;
   }
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     if (2 * c + h >= task.heads) break;
 #pragma unroll
     for (int i = 0; i < kSize / 8; ++i) {
-      const int j = i / kValuePack, element = i % kValuePack;
-      records[(2 * c + h) * record_stride + (8 * j + r) * kValuePack + element] =
-          sums[j][element / 2][element % 2 * 2 + h];
+      const int j = i / kValuePack, element = i % kValuePack, first = (8 * j + r) * kValuePack;
+      if (!exists(first)) break;
+      records[(2 * c + h) * record_stride + first + element] = sums[j][element / 2][element % 2 * 2 + h];
     }
   }
 }
@@ -210,8 +231,8 @@ __device__ void AttendExactly(const DecodeView<T>& p, const Task& task, const fl
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       if (h >= task.heads) break;
-      const float slope = p.slopes ? p.slopes[task.first_head + h] : 0;
-      const float score = lane < count ? weights[h] * p.scale - slope * (task.length - 1 - key) : -INFINITY;
+      const Scoring scoring = p.variant.scoring(task.first_head + h);
+      const float score = lane < count ? scoring(weights[h], task.Ahead(key)).value : -INFINITY;
       const float top = fmaxf(state[h].top, Max<32>(score));
       decays[h] = expf(state[h].top - top);
       weights[h] = expf(score - top);
@@ -272,12 +293,14 @@ __device__ void Prepare(const DecodeView<T>& p, const Task& task, int size, floa
   __syncthreads();
 }
 
-// The bound keeps the registers few enough for twelve warps to a multiprocessor.
-template <class T, int kSize>
-__global__ void __launch_bounds__(12 * 32) AttendToSplit(DecodeView<T> p, Splits splits) {
+// The bound keeps the registers few enough for twelve warps to a multiprocessor, or eight with the largest
+// heads.
+template <class T, int kSize, bool kPadded = false>
+__global__ void __launch_bounds__(kSize > 128 ? 8 * 32 : 12 * 32)
+    AttendToSplit(DecodeView<T> p, Splits splits) {
   extern __shared__ float queries[];  // [heads, D], then the records [heads, warps, D + 2]
   AdmitSuccessor();
-  const int size = kSize == kAnySize ? p.size : kSize, warps = blockDim.x / 32;
+  const int size = kSize == kAnySize || kPadded ? p.size : kSize, warps = blockDim.x / 32;
   const unsigned tiles = CeilDiv(p.group, kHeads), tile = blockIdx.x % tiles, pair = blockIdx.x / tiles;
   const int split = pair / p.kv_heads % splits.most;
 
@@ -285,10 +308,11 @@ __global__ void __launch_bounds__(12 * 32) AttendToSplit(DecodeView<T> p, Splits
   task.first_head = task.kv_head * p.group + tile * kHeads;
   task.heads = min(kHeads, p.group - static_cast<int>(tile) * kHeads);
   task.length = p.Length(task.b);
-  const int span = splits.Span(task.length);
-  task.begin = split * span;
-  task.end = min(task.begin + span, task.length);
-  if (split > 0 && task.begin >= task.length) return;
+  const Range seen = p.Seen(task.length);
+  const int span = splits.Span(seen.size());
+  task.begin = seen.begin + split * span;
+  task.end = min(task.begin + span, seen.end);
+  if (split > 0 && task.begin >= seen.end) return;
   Prepare(p, task, size, queries);
 
   float* records = queries + task.heads * size;
@@ -297,7 +321,7 @@ __global__ void __launch_bounds__(12 * 32) AttendToSplit(DecodeView<T> p, Splits
   if constexpr (kSize == kAnySize) {
     AttendExactly(p, task, queries, own_records, record_stride);
   } else {
-    AttendOnTensorCores<T, kSize>(p, task, queries, own_records, record_stride);
+    AttendOnTensorCores<T, kSize, kPadded>(p, task, queries, own_records, record_stride);
   }
   __syncthreads();
 
@@ -305,8 +329,8 @@ __global__ void __launch_bounds__(12 * 32) AttendToSplit(DecodeView<T> p, Splits
     const int h = i / size, d = i % size;
     const Partial merged = Merge<4>(records + h * record_stride, warps, size, d);
     const int64_t row = task.b * p.heads + task.first_head + h;
-    if (task.length <= span) {
-      p.out[row * size + d] = T(merged.Result());
+    if (seen.size() <= span) {
+      p.out[row * size + d] = T(merged.Result(p.variant.sink(task.first_head + h)));
     } else {
       float* record = splits.records + (row * splits.most + split) * (size + 2);
       record[d] = merged.sum;
@@ -321,22 +345,27 @@ __global__ void __launch_bounds__(kMostThreads) MergeSplits(DecodeView<T> p, Spl
   AdmitSuccessor();
   const unsigned row = blockIdx.x * (kMostThreads / lanes) + threadIdx.x / lanes;
   if (row >= p.batch * p.heads) return;
-  const int length = p.Length(row / p.heads), count = CeilDiv(length, splits.Span(length));
+  const int keys = p.Seen(p.Length(row / p.heads)).size(), count = CeilDiv(keys, splits.Span(keys));
   AwaitPredecessor();
   if (count <= 1) return;
+  const float sink = p.variant.sink(row % p.heads);
   const float* records = splits.records + int64_t{row} * splits.most * (p.size + 2);
   for (int d = threadIdx.x % lanes; d < p.size; d += lanes) {
-    p.out[int64_t{row} * p.size + d] = T(Merge<8>(records, count, p.size, d).Result());
+    p.out[int64_t{row} * p.size + d] = T(Merge<8>(records, count, p.size, d).Result(sink));
   }
 }
 
 template <class T>
 auto ChooseKernel(const DecodeAttention& op) {
   if constexpr (sizeof(T) == 2) {
-    const int64_t size = op.keys.aligned() && op.values.aligned() ? op.keys.dim(3) : kAnySize;
-    if (size == 32) return AttendToSplit<T, 32>;
-    if (size == 64) return AttendToSplit<T, 64>;
-    if (size == 128) return AttendToSplit<T, 128>;
+    if (const int64_t size = op.keys.dim(3); op.keys.aligned() && op.values.aligned() && size % 8 == 0) {
+      if (size == 32) return AttendToSplit<T, 32>;
+      if (size == 64) return AttendToSplit<T, 64>;
+      if (size == 128) return AttendToSplit<T, 128>;
+      if (size < 64) return AttendToSplit<T, 64, true>;
+      if (size < 128) return AttendToSplit<T, 128, true>;
+      if (size <= 256) return AttendToSplit<T, 256, true>;
+    }
   }
   return AttendToSplit<T, kAnySize>;
 }

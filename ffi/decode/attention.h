@@ -1,6 +1,7 @@
 // Attention of one query a row over a key/value cache, optionally after appending that token to it.
 #pragma once
 
+#include "attention/variant.h"
 #include "common/devices.h"
 #include "common/tensor.h"
 
@@ -8,10 +9,10 @@ namespace jax_ops {
 
 struct DecodeAttention {
   Tensor input;  // queries [B, H, D]; or [B, H + 2G, D], whose key and value go to row lengths[b] - 1 first
-  Tensor keys, values, lengths, slopes;
+  Tensor keys, values, lengths;
   Tensor rotation;  // optional [B, 2, D / 2]: cosines and sines that turn the queries and the new key
   Tensor out, workspace;
-  float scale;
+  Variant variant;
 };
 
 void Run(const Cpu& cpu, const DecodeAttention& op);
@@ -23,10 +24,9 @@ struct DecodeView {
   T *keys, *values, *out;
   const int32_t* lengths;
   const float* rotation;
-  Weights<T> slopes;
   int64_t batch;
   int input_heads, heads, kv_heads, group, size, capacity;
-  float scale;
+  Variant variant;
 
   explicit DecodeView(const DecodeAttention& op)
       : input(op.input.as<T>()),
@@ -35,7 +35,6 @@ struct DecodeView {
         out(op.out.as<T>()),
         lengths(op.lengths.as<int32_t>()),
         rotation(op.rotation.as<float>()),
-        slopes(op.slopes),
         batch(op.out.dim(0)),
         input_heads(op.input.dim(1)),
         heads(op.out.dim(1)),
@@ -43,9 +42,13 @@ struct DecodeView {
         group(heads / kv_heads),
         size(op.out.dim(2)),
         capacity(op.keys.dim(1)),
-        scale(op.scale) {}
+        variant(op.variant) {
+    Require(op.keys.dim(1) < Window::kUnbounded, "attention takes fewer than 2^29 tokens");
+  }
 
   HOST_DEVICE int Length(int64_t b) const { return Clamp(lengths[b], 0, capacity); }
+  // The keys that the query sees, which stands at the last of `length`.
+  HOST_DEVICE Range Seen(int length) const { return variant.window.Seen(length - 1, 1, length); }
   HOST_DEVICE bool has_new_token() const { return input_heads > heads; }
   HOST_DEVICE bool HasRoom(int64_t b) const { return 0 < lengths[b] && lengths[b] <= capacity; }
   HOST_DEVICE int64_t CacheAt(int64_t b, int key, int kv_head) const {

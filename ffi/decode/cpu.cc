@@ -1,4 +1,5 @@
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <vector>
 
@@ -24,24 +25,27 @@ float Dot(const float* a, const T* b, int64_t count) {
 template <class T>
 void AttendToHead(const DecodeView<T>& p, int64_t b, int head, std::vector<float>& scratch) {
   const int length = p.Length(b), kv_head = head / p.group;
-  scratch.assign(2 * p.size + length, 0);
+  const Range seen = p.Seen(length);
+  scratch.assign(2 * p.size + seen.size(), 0);
   float *query = scratch.data(), *sums = query + p.size, *scores = sums + p.size;
   for (int d = 0; d < p.size; ++d) query[d] = p.Input(b, head, d);
-  const float slope = p.slopes ? p.slopes[head] : 0;
-  float top = -INFINITY;
-  for (int key = 0; key < length; ++key) {
-    scores[key] =
-        Dot(query, p.keys + p.CacheAt(b, key, kv_head), p.size) * p.scale - slope * (length - 1 - key);
-    top = std::max(top, scores[key]);
+  const Scoring scoring = p.variant.scoring(head);
+  const float sink = p.variant.sink(head);
+  float top = std::max(sink, std::numeric_limits<float>::lowest());
+  for (int key = seen.begin; key < seen.end; ++key) {
+    const float product = Dot(query, p.keys + p.CacheAt(b, key, kv_head), p.size);
+    scores[key - seen.begin] = scoring(product, key - (length - 1)).value;
+    top = std::max(top, scores[key - seen.begin]);
   }
-  double total = 0;
-  for (int key = 0; key < length; ++key) {
-    const float weight = std::exp(scores[key] - top);
+  double total = std::exp(sink - top);
+  for (int key = seen.begin; key < seen.end; ++key) {
+    const float weight = std::exp(scores[key - seen.begin] - top);
     const T* value = p.values + p.CacheAt(b, key, kv_head);
     for (int d = 0; d < p.size; ++d) sums[d] += weight * value[d];
     total += weight;
   }
-  for (int d = 0; d < p.size; ++d) p.out[(b * p.heads + head) * p.size + d] = T(length ? sums[d] / total : 0);
+  T* out = p.out + (b * p.heads + head) * p.size;
+  for (int d = 0; d < p.size; ++d) out[d] = T(total == 0 ? 0 : sums[d] / total);
 }
 
 template <class T>
@@ -85,7 +89,7 @@ void Run(const Cpu& cpu, const DecodeAttention& op) {
   if (op.out.size() == 0) return;
   DispatchFloat(op.out, [&]<class T> {
     const DecodeView<T> p(op);
-    const int64_t grain = Cpu::Grain(int64_t{p.capacity} * p.group * p.size);
+    const int64_t grain = Cpu::Grain(int64_t{p.Seen(p.capacity).size()} * p.group * p.size);
     cpu.ParallelFor(p.batch * p.kv_heads, grain, [&](int64_t begin, int64_t end) {
       std::vector<float> scratch;
       for (int64_t pair = begin; pair < end; ++pair) {

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "attention/read_variant.h"
 #include "common/chain.h"
 #include "common/handler.h"
 #include "decode/attention.h"
@@ -18,16 +19,16 @@ StepLinear Activated(StepLinear op, const Call& call) {
 }  // namespace
 
 JAX_OPS_HANDLER(decode_attention) {
-  const auto [q, keys, values, lengths, slopes] = call.operands<5>();
-  Run(device, DecodeAttention{
-                  q, keys, values, lengths, slopes, {}, call.result(), call.workspace, call.real("scale")});
+  const auto [q, keys, values, lengths, slopes, relative_bias, sinks] = call.operands<7>();
+  const Variant variant = ReadVariant(call, slopes, relative_bias, sinks);
+  Run(device, DecodeAttention{q, keys, values, lengths, {}, call.result(), call.workspace, variant});
 }
 
 JAX_OPS_HANDLER(step_attention) {
   const auto [qkv, old_keys, old_values, lengths, slopes, rotation] = call.operands<6>();
   const auto [out, keys, values] = call.results<3>();
-  Run(device,
-      DecodeAttention{qkv, keys, values, lengths, slopes, rotation, out, call.workspace, call.real("scale")});
+  const Variant variant{.scale = call.real("scale"), .slopes = PerHead(slopes)};
+  Run(device, DecodeAttention{qkv, keys, values, lengths, rotation, out, call.workspace, variant});
 }
 
 JAX_OPS_HANDLER(step_linear) {
@@ -81,8 +82,8 @@ JAX_OPS_HANDLER(step_layers) {
     const Tensor next_qkv = layer + 1 < layers ? operands[4 + kQkv * layers + layer + 1] : Tensor{};
     Run(layer == 0 ? device : chained,
         after_norm(hidden, kAttentionNorm, kQkv, reshaped(qkv, qkv_rows), part(kOut)));
-    Run(chained, DecodeAttention{qkv, results[1 + layer], results[1 + layers + layer], lengths, slopes,
-                                 rotation, context, records, scale});
+    Run(chained, DecodeAttention{qkv, results[1 + layer], results[1 + layers + layer], lengths, rotation,
+                                 context, records, Variant{.scale = scale, .slopes = PerHead(slopes)}});
     Run(chained, onto(hidden, reshaped(context, context_rows), kOut, part(kUp)));
     Run(chained, Activated(after_norm(out, kMlpNorm, kUp, wide, part(kDown)), call));
     Run(chained, onto(out, wide, kDown, next_qkv));

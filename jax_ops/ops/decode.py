@@ -1,5 +1,6 @@
 """Attention of one new token over a key/value cache."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +10,17 @@ import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, Problem, twin
 from jax_ops._core.values import lengths_outside
-from jax_ops.ops.attention.variant import check_head_groups, masked_softmax, softmax_scale
+from jax_ops.ops.attention.reference import contract
+from jax_ops.ops.attention.variant import (
+    TABLE_TERMS,
+    UNBOUNDED,
+    Tables,
+    Variant,
+    WindowSize,
+    check_head_groups,
+    softmax_scale,
+)
 from jax_ops.ops.cache import append_rows
-from jax_ops.ops.linear_reference import matmul_precision
 
 _SHORTEST_SPLIT = 256  # kShortestSplit in ffi/decode/attention.cu
 _MOST_SPLITS = 64
@@ -19,19 +28,23 @@ _MOST_BLOCKS = 8192  # beyond this, more splits only add blocks with nothing to 
 _LARGEST_CUDA_HEAD = 512  # its sums must fit in shared memory
 
 
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, slopes: Any, *, scale: float) -> jax.Array:
-    (batch, heads, size), (capacity, kv_heads) = q.shape, k.shape[1:3]
+def _attend_row(variant: Variant, q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array) -> jax.Array:
+    (heads, size), (capacity, kv_heads, _) = q.shape, k.shape
     group = heads // max(1, kv_heads)
-    distance = jnp.minimum(lengths, capacity)[:, None] - 1 - jnp.arange(capacity)
-    k, v = (jnp.where(distance[..., None, None] >= 0, cache, 0) for cache in (k, v))
-    distance = distance[:, None, None]  # broadcasts to the scores, [B, G, group, S]
-    exact: dict[str, Any] = {"precision": matmul_precision(), "preferred_element_type": jnp.float32}
+    ahead = jnp.arange(capacity)[None] - (jnp.minimum(length, capacity) - 1)
+    seen = (ahead <= 0) & variant.window.contains(ahead)
+    k, v = (jnp.where(seen[0, :, None, None], cache, 0) for cache in (k, v))  # the other rows may hold NaN
 
-    scores = scale * jnp.einsum("bgrd,bsgd->bgrs", q.reshape(batch, kv_heads, group, size), k, **exact)
-    if slopes is not None:
-        scores -= slopes.astype(jnp.float32).reshape(kv_heads, group, 1) * distance.astype(jnp.float32)
-    weights = masked_softmax(scores, distance >= 0).astype(v.dtype)
-    return jnp.einsum("bgrs,bsgd->bgrd", weights, v, **exact).astype(q.dtype).reshape(q.shape)
+    products = contract("grd,sgd->grs", q.reshape(kv_heads, group, size), k).reshape(heads, 1, capacity)
+    probabilities, _ = variant.softmax(variant.scores(products, ahead), ahead, seen)
+    weights = probabilities.astype(v.dtype).reshape(kv_heads, group, capacity)
+    return contract("grs,sgd->grd", weights, v).astype(q.dtype).reshape(q.shape)
+
+
+def _attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *tables: jax.Array | None, **attrs: Any
+) -> jax.Array:
+    return jax.vmap(functools.partial(_attend_row, Variant(Tables(*tables), None, **attrs)))(q, k, v, lengths)
 
 
 def _faults(q: Any, k: Any, v: Any, lengths: Any, *_: Any, **attrs: Any) -> Iterator[Fault]:
@@ -41,7 +54,8 @@ def _faults(q: Any, k: Any, v: Any, lengths: Any, *_: Any, **attrs: Any) -> Iter
 def split_records_bytes(problem: Problem, platform: str) -> int:
     """A float32 record for each head and split. The kernel makes as many splits as there is room for."""
     pairs = max(1, problem["B"] * problem["G"])
-    splits = min(-(-problem["S"] // _SHORTEST_SPLIT), _MOST_SPLITS, _MOST_BLOCKS // pairs)
+    keys = min(problem["S"], problem.scope.get("left", UNBOUNDED) + 1)
+    splits = min(-(-keys // _SHORTEST_SPLIT), _MOST_SPLITS, _MOST_BLOCKS // pairs)
     return 4 * problem["B"] * problem["H"] * splits * (problem["D"] + 2) if platform == "cuda" and splits > 1 else 0
 
 
@@ -52,7 +66,7 @@ def head_size_obstacle(problem: Problem, platform: str) -> str | None:
 
 _DECODE_ATTENTION = Op(
     "decode_attention",
-    "q: Float[B H D], k_cache: Float[B S G D], v_cache: Float[B S G D], lengths: Index[B], alibi_slopes: Weight[H]?"
+    f"q: Float[B H D], k_cache: Float[B S G D], v_cache: Float[B S G D], lengths: Index[B], {TABLE_TERMS}"
     " -> Float[B H D]",
     _attend,
     independent=["B", "H G"],
@@ -70,18 +84,42 @@ def decode_attention(
     lengths: jax.Array,
     *,
     scale: float | None = None,
+    local_window_size: WindowSize = None,
+    softcap: float | None = None,
     alibi_slopes: jax.Array | None = None,
+    relative_bias: jax.Array | None = None,
+    sinks: jax.Array | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Attention of one query `q[B, H, D]`, at position `lengths[b] - 1`, over the caches `[B, S, G, D]`.
+    """Attention of one query for each row of a batch, over that row's cache.
 
-    Only the first `lengths[b]` rows are read, so a row of length 0 costs nothing, and gives zeros. `scale`, head
-    groups and ALiBi are as in `varlen_attention`.
+    The query stands at `p = lengths[b] - 1`. The formula, the head groups and the other keywords are those of
+    `varlen_attention`. Only the keys that the query sees are read, so the rest of a cache may hold anything, and a
+    row of length 0 costs nothing.
 
     In FlashAttention: `flash_attn_with_kvcache`.
+
+    Args:
+        q: `[B, H, D]`.
+        k_cache: `[B, S, G, D]`, and `v_cache` likewise.
+        lengths: `[B]`, the tokens in each row's cache, the query's own included.
+        local_window_size: `(left, right)`, or one number for both. Keeps the keys `p - left <= j <= p`.
+
+    Returns:
+        `[B, H, D]`, with zeros for a row that sees no key.
     """
-    scale = softmax_scale("decode_attention", scale, q)
-    return _DECODE_ATTENTION(q, k_cache, v_cache, lengths, alibi_slopes, scale=scale, implementation=implementation)
+    variant = Variant.from_keywords(
+        "decode_attention",
+        q,
+        scale=scale,
+        local_window_size=local_window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        relative_bias=relative_bias,
+        sinks=sinks,
+    )
+    operands = q, k_cache, v_cache, lengths, *variant.tables
+    return _DECODE_ATTENTION(*operands, implementation=implementation, **variant.attrs)
 
 
 def rotate(qkv: jax.Array, rotation: jax.Array | None, kv_heads: int) -> jax.Array:
