@@ -9,7 +9,7 @@
 namespace jax_ops {
 
 // Columns [begin, end). They may lie outside the row.
-struct Span {
+struct ColumnSpan {
   int64_t begin, end;
 };
 
@@ -18,7 +18,7 @@ void FillSpans(const Cpu& cpu, const Tensor& out, Filler filler, SpanOf span_of)
   const int64_t width = out.dim(-1), size = out.element_bytes;
   cpu.ParallelFor(out.size(0, -1), Cpu::Grain(width * size / 4), [&](int64_t first, int64_t last) {
     for (int64_t row = first; row < last; ++row) {
-      const Span span = span_of(row);
+      const ColumnSpan span = span_of(row);
       const int64_t begin = Clamp(span.begin, 0, width), end = Clamp(span.end, begin, width);
       char* to = static_cast<char*>(out.data) + row * width * size;
       std::memset(to, 0, width * size);
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kLoopThreads)
     FillSpansKernel(Unit* out, int64_t width, RowPieces pieces, Filler filler, SpanOf span_of) {
   const auto share = pieces.Mine();
   if (!share) return;
-  const Span span = span_of(share.row);
+  const ColumnSpan span = span_of(share.row);
   const Unit filled = filler.Repeated<Unit>();
   // Counted in bytes from this thread's first unit, the span's ends fit an int.
   constexpr int kBytes = sizeof(Unit), kPartBytes = sizeof(filled.parts[0]);

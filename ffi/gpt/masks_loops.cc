@@ -10,7 +10,7 @@ JAX_OPS_HANDLER(build_decoder_attention_mask) {
   const int32_t *lengths = length_buffer.as<int32_t>(), *prompts = prompt_buffer.as<int32_t>();
   const Tensor mask = call.result();
   const Divider by_height(mask.dim(1));
-  FillSpans(device, mask, Filler::From(one), [=] HOST_DEVICE(int64_t i) -> Span {
+  FillSpans(device, mask, Filler::From(one), [=] HOST_DEVICE(int64_t i) -> ColumnSpan {
     const auto [b, row] = by_height(i);
     return {0, row < lengths[b] ? row + 1 + (prompts ? prompts[b] : 0) : 0};
   });

@@ -50,7 +50,7 @@ JAX_OPS_HANDLER(nested_to_mask) {
   const int32_t* offsets = offset_buffer.as<int32_t>();
   const int64_t width = call.result().dim(1);
   FillSpans(device, call.result(), Filler{true},
-            [=] HOST_DEVICE(int64_t b) { return Span{int64_t{offsets[b + 1]} - offsets[b], width}; });
+            [=] HOST_DEVICE(int64_t b) { return ColumnSpan{int64_t{offsets[b + 1]} - offsets[b], width}; });
 }
 
 }  // namespace jax_ops
