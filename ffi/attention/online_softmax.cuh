@@ -99,7 +99,7 @@ class OnlineSoftmax {
   // Of this thread's scores in each row, to base 2.
   template <int kBlocks>
   __device__ float2 Largest(const Fragment<kBlocks>& scores) const {
-    float largest[4];
+    float largest[4] = {};
     ForEachElement<kBlocks>(
         [&](Element e) { largest[e.slot] = e.block ? fmaxf(largest[e.slot], e.of(scores)) : e.of(scores); });
     return {fmaxf(largest[0], largest[1]) * scoring_.to_base2(), fmaxf(largest[2], largest[3]) * scoring_.to_base2()};
@@ -122,7 +122,7 @@ class OnlineSoftmax {
   // Returns this thread's sums of the weights.
   template <int kBlocks>
   __device__ float2 Exponentiate(Fragment<kBlocks>& weights, const Fragment<kBlocks>& scores) const {
-    float sums[2];
+    float sums[2] = {};
     ForEachElement<kBlocks>([&](Element e) {
       const float weight = e.of(weights) = Exp2(fmaf(e.of(scores), scoring_.to_base2(), -top_[e.half()]));
       sums[e.half()] = e.column() == 0 ? weight : sums[e.half()] + weight;
