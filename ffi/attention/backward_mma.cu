@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
       MultiplyWithMma<T>(scores, q, k);
       MultiplyWithMma<T>(d_scores, d_out, v);
       gradients.Weigh(scores, patch);
-      gradients.Differentiate(scores, d_scores, patch, first + S::kStep >= keys.end);
+      gradients.Differentiate(scores, d_scores, patch, gradients.Draw(patch), first + S::kStep >= keys.end);
       Factors<S::kStep / 8> factors;
       Round<T>(factors, d_scores);
       AccumulateWithMma<T>(d_q, factors, k, rows.first_column);
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
         MultiplyWithMma<T>(d_scores, v, d_out);
         Factors<S::kStep / 8> weights, factors;
         gradients.template Step<T>(weights, factors, scores, d_scores, {tile.position, first, queries.end},
-                                   shared.states[stage]);
+                                   shared.states[stage], gradients.Draw(shared.states[stage]));
         AccumulateWithMma<T>(d_v, weights, d_out, rows.first_column);
         AccumulateWithMma<T>(d_k, factors, q, rows.first_column);
       });

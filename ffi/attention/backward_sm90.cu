@@ -45,7 +45,7 @@ __device__ void Produce(Storage<S>& shared, const AttentionBackward& op, const W
     LoadTile(tile, map, full, first_row, rows, head, op.head_size);
     return LoadedBytes(tile, op.head_size);
   };
-  work.ForEachItem<S::kStep>(blockIdx.x, gridDim.x, [&](const Item<S::kStep>& item) {
+  work.ForEachItem<S::kStep, true>(blockIdx.x, gridDim.x, [&](const Item<S::kStep>& item) {
     producer.SendJobs(item, work, [&](const Job& job, int side, auto& own, Barrier& full) {
       if (S::kByColumns && side > 0) return 0;
       return load(own[side][0], maps.own[0], full, job.first_row, job.rows, job.head) +
@@ -117,12 +117,13 @@ __device__ void ConsumeByQuery(Storage<S>& shared, int side, const AttentionBack
       const int slot = stream.Take();
       auto& [k, v] = stream[slot];
       Fragment<kBlocks> scores, d_scores;
-      StartMultiplying<T>(scores, q, k);
-      StartMultiplying<T>(d_scores, d_out, v);
+        StartMultiplying<T>(scores, q, k);
+        StartMultiplying<T>(d_scores, d_out, v);
+      const auto survivors = gradients.Draw(patch);
       AwaitProducts<1>(scores);
       gradients.Weigh(scores, patch);
       AwaitProducts(d_scores, scores);
-      gradients.Differentiate(scores, d_scores, patch, step == steps - 1);
+      gradients.Differentiate(scores, d_scores, patch, survivors, step == steps - 1);
       Factors<kBlocks> factors;
       Round<T>(factors, d_scores);
       StartAccumulating<T>(d_q, factors, k, first_column);
@@ -131,7 +132,7 @@ __device__ void ConsumeByQuery(Storage<S>& shared, int side, const AttentionBack
     }
 
     gradients.Finish(rows(queries));
-    if (S::kByColumns) SyncThreads(1, kConsumers);  // the other side is done with the own tiles
+    if (S::kByColumns) stream.AwaitOtherSide();  // which reads the same own tiles
     StoreRows<T, false>(d_q, {op.variant.scale, op.variant.scale}, q, op.d_q, rows(job.rows));
     const int steps_after = Uniform(job.steps_after);
     stream.FinishJob();
@@ -148,30 +149,32 @@ __device__ void ConsumeByKey(Storage<S>& shared, int side, const AttentionBackwa
     const Job& job = stream.job();
     auto& [k, v] = stream.own()[S::kByColumns ? 0 : side];
     Fragment<S::kColumns / 8> d_k = {}, d_v = {};
+    const int steps = Uniform(job.steps);
 
     for (int member = 0; member < op.group; ++member) {
       stream.Pass(Uniform(job.steps_before + (member > 0 ? job.steps_after : 0)));
       const GradientsByKey<S::kStep, S::kIsPlain> gradients(op, job.head * op.group + member, job.index);
       Patch patch = UniformPatch(job);
 #pragma unroll 1
-      for (int steps = Uniform(job.steps); steps > 0; --steps, patch.first += S::kStep) {
+      for (int step = 0; step < steps; ++step, patch.first += S::kStep) {
         const int slot = stream.Take();
         auto& [q, d_out] = stream[slot];
         Fragment<kBlocks> scores, d_scores;
         Factors<kBlocks> weights, factors;
-        StartMultiplying<T>(scores, k, q);
-        StartMultiplying<T>(d_scores, v, d_out);
+          StartMultiplying<T>(scores, k, q);
+          StartMultiplying<T>(d_scores, v, d_out);
+        const auto survivors = gradients.Draw(shared.states[slot]);
         if constexpr (S::kIsPlain) {
           Fragment<kBlocks> unused;
           AwaitProducts<1>(scores);
           gradients.Weigh(scores, patch, shared.states[slot], 0, unused);
           AwaitProducts(d_scores, scores);
-          gradients.Differentiate(scores, d_scores, shared.states[slot], 0, unused);
+          gradients.Differentiate(scores, d_scores, shared.states[slot], 0, survivors, unused);
           Round<T>(weights, scores);
           Round<T>(factors, d_scores);
         } else {
           AwaitProducts(scores, d_scores);
-          gradients.template Step<T>(weights, factors, scores, d_scores, patch, shared.states[slot]);
+          gradients.template Step<T>(weights, factors, scores, d_scores, patch, shared.states[slot], survivors);
         }
         StartAccumulating<T>(d_v, weights, d_out, first_column);
         StartAccumulating<T>(d_k, factors, q, first_column);
@@ -181,7 +184,7 @@ __device__ void ConsumeByKey(Storage<S>& shared, int side, const AttentionBackwa
       }
     }
 
-    if (S::kByColumns) SyncThreads(1, kConsumers);  // the other side is done with the own tiles
+    if (S::kByColumns) stream.AwaitOtherSide();  // which reads the same own tiles
     const Destination rows{job.first_row, job.rows, job.head, first_column};
     StoreRows<T, false>(d_k, {op.variant.scale, op.variant.scale}, k, op.d_k, rows);
     StoreRows<T, false>(d_v, {op.dropout.boost, op.dropout.boost}, v, op.d_v, rows);
@@ -202,10 +205,10 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
   __syncthreads();
 
   if (warp >= kConsumers / 32) {
-    ShrinkRegisters<40>();
+    ShrinkRegisters<24>();
     if (warp == kConsumers / 32) Produce<S, kByKey>(shared, op, work, maps);
   } else {
-    GrowRegisters<232>();
+    GrowRegisters<240>();
     if constexpr (kByKey) {
       ConsumeByKey<T>(shared, warp / 4, op);
     } else {

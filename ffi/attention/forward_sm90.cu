@@ -36,7 +36,7 @@ template <class S>
 __device__ void Produce(typename S::Pipe& pipeline, int place, const Attention& op, const WorkList& work,
                         const Maps& maps) {
   Producer producer(pipeline);
-  work.ForEachItem<S::kStep>(place, gridDim.x * S::kPipelines, [&](const Item<S::kStep>& item) {
+  work.ForEachItem<S::kStep, S::kOverlaps>(place, gridDim.x * S::kPipelines, [&](const Item<S::kStep>& item) {
     producer.SendJobs(item, work, [&](const Job& job, int side, auto& queries, Barrier& full) {
       LoadTile(queries[side], maps.q, full, job.first_row, job.rows, job.head, op.head_size);
       return LoadedBytes(queries[side], op.head_size);
@@ -70,9 +70,11 @@ __device__ void TakeStepsInTurn(Consumer<typename S::Pipe>& stream, Softmax& sof
     const int slot = stream.Take();
     Fragment<S::kStep / 8> scores;
     StartMultiplying<T>(scores, queries, stream[slot][0]);
+    Survivors<S::kStep / 8> survivors;
+    if (has_queries) survivors = softmax.template Draw<S::kStep / 8>(patch);
     AwaitProducts(scores);
     Factors<S::kStep / 8> weights;
-    if (has_queries) softmax.Step(weights, scores, patch, step == 0);
+    if (has_queries) softmax.Step(weights, scores, patch, survivors, step == 0);
     StartAccumulating<T>(softmax.out, weights, stream[slot][1]);
     AwaitProducts(softmax.out);
     stream.Release(slot);
@@ -86,21 +88,23 @@ __device__ void TakeStepsOverlapped(Consumer<typename S::Pipe>& stream, Softmax&
   Factors<S::kStep / 8> weights;
   int keys = stream.Take();
   StartMultiplying<T>(scores, queries, stream[keys][0]);
+  auto survivors = softmax.template Draw<S::kStep / 8>(patch);
   AwaitProducts(scores);
   stream.Release(keys);
-  softmax.Weigh(scores, patch);
+  softmax.Weigh(scores, patch, survivors);
   Round<T>(weights, scores);
 
 #pragma unroll 1
   for (int step = 1; step < steps; ++step) {
     const int values = stream.Take();
     keys = stream.Take();
-    StartMultiplying<T>(scores, queries, stream[keys][0]);
-    StartAccumulating<T>(softmax.out, weights, stream[values][0]);
+      StartMultiplying<T>(scores, queries, stream[keys][0]);
+      StartAccumulating<T>(softmax.out, weights, stream[values][0]);
+    patch.first += S::kStep;
+    survivors = softmax.template Draw<S::kStep / 8>(patch);
     AwaitProducts<1>(scores);
     stream.Release(keys);
-    patch.first += S::kStep;
-    softmax.Weigh(scores, patch);
+    softmax.Weigh(scores, patch, survivors);
     AwaitProducts(softmax.out, weights, scores);
     stream.Release(values);
     softmax.Rescale();
@@ -157,7 +161,6 @@ __global__ void __launch_bounds__(S::kConsumers + kWarpgroup, 1)
   if (const int index = warp - S::kConsumers / 32; index >= 0) {
     ShrinkRegisters<S::kProducerRegisters>();
     if (index < S::kPipelines) Produce<S>(pipelines[index], index * gridDim.x + blockIdx.x, op, work, maps);
-    AwaitPredecessor();  // or a block without work could end before it, and so let the successor start
   } else {
     GrowRegisters<S::kConsumerRegisters>();
     Consume<T, S, kIsPlain>(pipelines[warp / 8], warp, op);

@@ -52,6 +52,28 @@ __device__ inline void Round(Factors<kBlocks>& factors, const Fragment<kBlocks>&
     factors[i / 4][i % 4] = PackPair<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
 }
 
+// Which of a fragment's elements survive dropout. The hash costs more than the softmax but needs no score, so
+// kernels draw it while they wait for their products.
+template <int kBlocks>
+class Survivors {
+ public:
+  template <class Keeps>
+  __device__ void Draw(Keeps keeps) {
+    ForEachElement<kBlocks>([&](Element e) {
+      if (keeps(e)) words_[e.block / 8] |= Bit(e);
+    });
+#pragma unroll
+    for (uint32_t& word : words_) asm volatile("" : "+r"(word));  // or the hash would sink to its use
+  }
+
+  __device__ bool operator[](Element e) const { return words_[e.block / 8] & Bit(e); }
+
+ private:
+  __device__ static uint32_t Bit(Element e) { return 1u << (e.block % 8 * 4 + e.slot); }
+
+  uint32_t words_[CeilDiv(kBlocks, 8)] = {};
+};
+
 // Where a fragment lies, in positions among the visited rows.
 struct Patch {
   int position;  // of the tile's first own row

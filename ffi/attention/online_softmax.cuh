@@ -25,9 +25,18 @@ class OnlineSoftmax {
     }
   }
 
+  template <int kBlocks>
+  __device__ Survivors<kBlocks> Draw(const Patch& patch) const {
+    Survivors<kBlocks> survivors;
+    if (kIsPlain || !op_.dropout) return survivors;
+    const int first_key = patch.first + FragmentColumn();
+    survivors.Draw([&](Element e) { return op_.dropout.Keeps(seeds_[e.half()], first_key + e.column()); });
+    return survivors;
+  }
+
   // Turns products into weights. `out` may be in use meanwhile; Rescale must follow before they are added.
   template <int kBlocks>
-  __device__ void Weigh(Fragment<kBlocks>& scores, const Patch& patch) {
+  __device__ void Weigh(Fragment<kBlocks>& scores, const Patch& patch, const Survivors<kBlocks>& survivors) {
     constexpr float kSlack = 8;
     Score(scores, patch);
     const float2 largest = Largest(scores);
@@ -35,9 +44,8 @@ class OnlineSoftmax {
     if (is_stale_) Raise(largest);
     Count(Exponentiate(scores, scores));
     if (!kIsPlain && op_.dropout) {
-      const int first_key = patch.first + FragmentColumn();
       ForEachElement<kBlocks>([&](Element e) {
-        if (!op_.dropout.Keeps(seeds_[e.half()], first_key + e.column())) e.of(scores) = 0;
+        if (!survivors[e]) e.of(scores) = 0;
       });
     }
   }
@@ -49,9 +57,9 @@ class OnlineSoftmax {
   // Weigh, Rescale and Round in one, for an `out` that is at rest. After the first step, plain scores are not
   // even searched for their maximum until a sum shows that it has risen: a third of the instructions.
   template <int kBlocks>
-  __device__ void Step(Factors<kBlocks>& factors, Fragment<kBlocks>& scores, const Patch& patch, bool is_first) {
+  __device__ void Step(Factors<kBlocks>& factors, Fragment<kBlocks>& scores, const Patch& patch, const Survivors<kBlocks>& survivors, bool is_first) {
     if constexpr (!kIsPlain) {
-      Weigh(scores, patch);
+      Weigh(scores, patch, survivors);
       Rescale();
       return Round<T>(factors, scores);
     }

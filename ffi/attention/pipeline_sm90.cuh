@@ -88,17 +88,22 @@ struct WorkList {
   }
 
   // Called by a whole warp, the producer at `place` among `producers`.
-  template <int kStep, class Body>
+  template <int kStep, bool kUsesCounter, class Body>
   __device__ void ForEachItem(int place, int producers, Body body) const {
     const unsigned parts = sharing.items_per_tile(), items = *schedule.count * parts;
+    const auto tile_of = [&](unsigned number) { return schedule.tiles[min(number / parts, schedule.capacity - 1)]; };
+    Tile tile = tile_of(place);
+    AwaitPredecessor();
     for (unsigned number = place, round = 1; number < items; ++round) {
-      const Item<kStep> item(schedule.tiles[number / parts], number % parts, sharing, window);
-      if (round == 1) AwaitPredecessor();
-      if (item.head < sharing.heads) body(item);
-      if (counter) {
-        number = producers + Uniform(threadIdx.x % 32 == 0 ? atomicAdd(counter, 1) : 0);
-      } else {
+      const Item<kStep> item(tile, number % parts, sharing, window);
+      if constexpr (!kUsesCounter) {  // then the next tile can be read ahead, which hides the latency
         number = round * producers + (round % 2 ? producers - 1 - place : place);
+        tile = tile_of(number);
+      }
+      if (item.head < sharing.heads) body(item);
+      if constexpr (kUsesCounter) {
+        number = producers + Uniform(threadIdx.x % 32 == 0 ? atomicAdd(counter, 1) : 0);
+        tile = tile_of(number);
       }
     }
   }
@@ -128,7 +133,6 @@ struct Pipeline {
   }
 };
 
-// The producer warp's end of a pipeline. One elected thread runs each `load`, which returns the bytes that it
 // has asked for.
 template <class Pipeline>
 class Producer {
@@ -153,7 +157,6 @@ class Producer {
     job_at_.Advance();
   }
 
-  // load(slot, barrier); returns the slot's number.
   template <class Load>
   __device__ int SendSlot(Load load) {
     const int slot = at_.stage;
@@ -199,7 +202,6 @@ class Consumer {
     job_at_.Advance();
   }
 
-  // Waits for the next slot, and returns its number.
   __device__ int Take() {
     const int slot = at_.stage;
     pipeline_.ring.AwaitFull(at_);
@@ -208,6 +210,8 @@ class Consumer {
   }
   __device__ auto& operator[](int slot) const { return pipeline_.tiles.slots[slot]; }
   __device__ void Release(int slot) { Arrive(pipeline_.ring.empty[slot]); }
+
+  __device__ void AwaitOtherSide() { SyncThreads(1, 2 * kWarpgroup); }
 
   __device__ void Pass(int slots) {
 #pragma unroll 1

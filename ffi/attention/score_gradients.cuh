@@ -5,6 +5,7 @@
 //   by key     K, V       Q, d_out   d_k += dS^T Q,  d_v += P^T d_out
 //
 // Products come out as [own, visited], which is how the sums take them as an operand. Both classes have:
+//   Draw(...)                                    the dropout mask
 //   Weigh(scores, patch)                         the products q . k become probabilities
 //   Differentiate(scores, d_weights, patch...)   those become the weights, and d_out . v becomes dS
 #pragma once
@@ -87,6 +88,14 @@ class GradientsByQuery {
     }
   }
 
+  __device__ Survivors<kBlocks> Draw(const Patch& patch) const {
+    Survivors<kBlocks> survivors;
+    if (kIsPlain || !op_.dropout) return survivors;
+    const int first_key = patch.first + FragmentColumn();
+    survivors.Draw([&](Element e) { return op_.dropout.Keeps(states_[e.half()].seed, first_key + e.column()); });
+    return survivors;
+  }
+
   __device__ void Weigh(Fragment<kBlocks>& scores, const Patch& patch) {
     scoring_.template Apply<false>(scores, patch, cap_derivatives_);
     Mask(scores, patch, op_.variant.window);
@@ -96,13 +105,9 @@ class GradientsByQuery {
   }
 
   __device__ void Differentiate(const Fragment<kBlocks>& probabilities, Fragment<kBlocks>& d_scores,
-                                const Patch& patch, bool is_last) {
+                                const Patch& patch, const Survivors<kBlocks>& survivors, bool is_last) {
     if (!kIsPlain && op_.dropout) {
-      const int first_key = patch.first + FragmentColumn();
-      ForEachElement<kBlocks>([&](Element e) {
-        const bool is_kept = op_.dropout.Keeps(states_[e.half()].seed, first_key + e.column());
-        e.of(d_scores) = is_kept ? e.of(d_scores) * op_.dropout.boost : 0;
-      });
+      ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) = survivors[e] ? e.of(d_scores) * op_.dropout.boost : 0; });
     }
     ForEachElement<kBlocks>([&](Element e) {
       e.of(d_scores) = e.of(probabilities) * (e.of(d_scores) - states_[e.half()].delta);
@@ -195,6 +200,15 @@ class GradientsByKey {
   __device__ GradientsByKey(const AttentionBackward& op, int head, int first_key)
       : op_(op), scoring_(op.variant, head), first_key_(first_key) {}
 
+  __device__ Survivors<kRows / 8> Draw(const States& states) const {
+    Survivors<kRows / 8> survivors;
+    if (kIsPlain || !op_.dropout) return survivors;
+    survivors.Draw([&](Element e) {
+      return op_.dropout.Keeps(__float_as_uint(states(op_.kSeed, 0, e)), first_key_ + FragmentRow(e.half()));
+    });
+    return survivors;
+  }
+
   // Both may take a part of the step's columns, from `column` on.
   template <int kBlocks>
   __device__ void Weigh(Fragment<kBlocks>& scores, Patch patch, const States& states, int column,
@@ -209,12 +223,11 @@ class GradientsByKey {
 
   template <int kBlocks>
   __device__ void Differentiate(Fragment<kBlocks>& weights, Fragment<kBlocks>& d_scores, const States& states,
-                                int column, const Fragment<kBlocks>& cap_derivatives) const {
+                                int column, const Survivors<kRows / 8>& survivors, const Fragment<kBlocks>& cap_derivatives) const {
     if (!kIsPlain && op_.dropout) {
       ForEachElement<kBlocks>([&](Element e) {
-        const uint32_t seed = __float_as_uint(states(op_.kSeed, column, e));
         const float probability = e.of(weights);
-        e.of(weights) = op_.dropout.Keeps(seed, first_key_ + FragmentRow(e.half())) ? probability : 0;
+        e.of(weights) = survivors[{column / 8 + e.block, e.slot}] ? probability : 0;
         e.of(d_scores) =
             e.of(weights) * e.of(d_scores) * op_.dropout.boost - probability * states(op_.kDelta, column, e);
       });
@@ -228,13 +241,13 @@ class GradientsByKey {
   // Both of those and the rounding, in parts that are small enough for the registers that the sums leave.
   template <class T>
   __device__ void Step(Factors<kRows / 8>& weights, Factors<kRows / 8>& d_scores, Fragment<kRows / 8>& products,
-                       Fragment<kRows / 8>& d_weights, const Patch& patch, const States& states) const {
+                       Fragment<kRows / 8>& d_weights, const Patch& patch, const States& states, const Survivors<kRows / 8>& survivors) const {
     constexpr int kPart = kRows < 32 ? kRows / 8 : 4;
 #pragma unroll
     for (int block = 0; block < kRows / 8; block += kPart) {
       Fragment<kPart> cap_derivatives;
       Weigh(Part<kPart>(products, block), patch, states, 8 * block, cap_derivatives);
-      Differentiate(Part<kPart>(products, block), Part<kPart>(d_weights, block), states, 8 * block, cap_derivatives);
+      Differentiate(Part<kPart>(products, block), Part<kPart>(d_weights, block), states, 8 * block, survivors, cap_derivatives);
       Round<T>(Part<kPart / 2>(weights, block / 2), Part<kPart>(products, block));
       Round<T>(Part<kPart / 2>(d_scores, block / 2), Part<kPart>(d_weights, block));
     }
