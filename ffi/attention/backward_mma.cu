@@ -9,7 +9,7 @@ namespace {
 template <int kSize>
 struct Storage {
   // Visited rows, as the registers allow; and the largest head must fit the 99 KB of the smaller GPUs.
-  static constexpr int kStep = kSize > 128 ? 16 : 32;
+  static constexpr int kStep = kSize > 128 ? 16 : kSize > 32 ? 32 : 64;
   // The sums of a wider head are cut into slices, with a block for each.
   static constexpr int kColumns = kSize < 128 ? kSize : 128, kSlices = kSize / kColumns;
 
@@ -49,7 +49,7 @@ __device__ void ForEachStep(Range visits, Load load, Use use) {
 
 constexpr int ResidentBlocks(int head_size) { return head_size > 64 ? 2 : 3; }
 
-template <class T, int kSize>
+template <class T, int kSize, bool kIsPlain>
 __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
     MmaGradientsByQuery(const __grid_constant__ AttentionBackward op, Schedule schedule) {
   using S = Storage<kSize>;
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
       __syncthreads();
     }
     const Destination queries{tile.first_row, tile.is_padding ? 0 : tile.rows, rows.head};
-    GradientsByQuery<S::kStep / 8, false> gradients(op, queries, products, rows.first_column == 0);
+    GradientsByQuery<S::kStep / 8, kIsPlain> gradients(op, queries, products, rows.first_column == 0);
     Fragment<S::kColumns / 8> d_q = {};
 
     const int kv_head = rows.head / op.group;
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
   });
 }
 
-template <class T, int kSize>
+template <class T, int kSize, bool kIsPlain>
 __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
     MmaGradientsByKey(const __grid_constant__ AttentionBackward op, Schedule schedule) {
   using S = Storage<kSize>;
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
     Fragment<S::kColumns / 8> d_k = {}, d_v = {};
 
     for (int head = rows.head * op.group; head < (rows.head + 1) * op.group; ++head) {
-      const GradientsByKey<S::kStep, false> gradients(op, head, tile.index);
+      const GradientsByKey<S::kStep, kIsPlain> gradients(op, head, tile.index);
       const auto load = [&](int stage, int first) {
         const int row = tile.first_other + first, count = queries.end - first;
         CopyTile(shared.visited[stage][0], op.q, row, count, head);
@@ -147,8 +147,9 @@ void DifferentiateWithMma(const Cuda& cuda, const AttentionBackward& op) {
         const int64_t blocks = std::min<int64_t>(jobs, 32 * cuda.multiprocessors);
         Launch(cuda, kernel, {blocks, kMmaThreads, sizeof(Storage<kSize>)}, op, schedule);
       };
-      launch(MmaGradientsByQuery<T, kSize>, Schedule(op.schedule), op.heads);
-      launch(MmaGradientsByKey<T, kSize>, Schedule(op.key_schedule), op.heads / op.group);
+      constexpr bool kPlain = kSize <= kLargestPlainMmaHead;
+      launch(IsPlain(op) ? MmaGradientsByQuery<T, kSize, kPlain> : MmaGradientsByQuery<T, kSize, false>, Schedule(op.schedule), op.heads);
+      launch(IsPlain(op) ? MmaGradientsByKey<T, kSize, kPlain> : MmaGradientsByKey<T, kSize, false>, Schedule(op.key_schedule), op.heads / op.group);
     });
   });
 }

@@ -14,7 +14,7 @@ struct Storage {
   SharedTile<kStep, kSize> keys, values;
 };
 
-template <class T, int kSize>
+template <class T, int kSize, bool kIsPlain>
 __global__ void __launch_bounds__(kMmaThreads, kSize > 64 ? 2 : 4)
     MmaAttention(const __grid_constant__ Attention op, Schedule schedule) {
   constexpr int kStep = Storage<kSize>::kStep;
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kMmaThreads, kSize > 64 ? 2 : 4)
       if (first < keys.end) CopyTile(to, from, tile.first_other + first, keys.end - first, kv_head);
       CommitCopies();
     };
-    OnlineSoftmax<T, kSize, false> softmax(op, rows);
+    OnlineSoftmax<T, kSize, kIsPlain> softmax(op, rows);
 
     __syncthreads();  // the last job is done with all three tiles
     if (keys.size() > 0) CopyTile(shared.queries, op.q, tile.first_row, tile.rows, rows.head);
@@ -65,7 +65,8 @@ void AttendWithMma(const Cuda& cuda, const Attention& op) {
   const int64_t blocks = std::min<int64_t>(int64_t{schedule.capacity} * op.heads, 16 * cuda.multiprocessors);
   DispatchHalf(op.q.buffer, [&]<class T> {
     DispatchAtLeast<32, 64, 128, 256>(op.head_size, [&]<int kSize> {
-      Launch(cuda, MmaAttention<T, kSize>, {blocks, kMmaThreads, sizeof(Storage<kSize>)}, op, schedule);
+      constexpr bool kPlain = kSize <= kLargestPlainMmaHead;
+      Launch(cuda, IsPlain(op) ? MmaAttention<T, kSize, kPlain> : MmaAttention<T, kSize, false>, {blocks, kMmaThreads, sizeof(Storage<kSize>)}, op, schedule);
     });
   });
 }

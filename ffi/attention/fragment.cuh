@@ -59,11 +59,17 @@ class Survivors {
  public:
   template <class Keeps>
   __device__ void Draw(Keeps keeps) {
-    ForEachElement<kBlocks>([&](Element e) {
-      if (keeps(e)) words_[e.block / 8] |= Bit(e);
-    });
+    // Rolled, so that a step's code stays in the instruction cache.
+#pragma unroll 1
+    for (int first = kWordBlocks - 2; first >= 0; first -= 2) {
 #pragma unroll
-    for (uint32_t& word : words_) asm volatile("" : "+r"(word));  // or the hash would sink to its use
+      for (int word = 0; word < kWords; ++word) {
+        words_[word] <<= 8;
+        ForEachElement<2>([&](Element e) {
+          if (keeps(Element{word * kWordBlocks + first + e.block, e.slot})) words_[word] |= Bit(e);
+        });
+      }
+    }
   }
 
   __device__ bool operator[](Element e) const { return words_[e.block / 8] & Bit(e); }
@@ -71,7 +77,8 @@ class Survivors {
  private:
   __device__ static uint32_t Bit(Element e) { return 1u << (e.block % 8 * 4 + e.slot); }
 
-  uint32_t words_[CeilDiv(kBlocks, 8)] = {};
+  static constexpr int kWords = CeilDiv(kBlocks, 8), kWordBlocks = kBlocks / kWords;
+  uint32_t words_[kWords] = {};
 };
 
 // Where a fragment lies, in positions among the visited rows.
@@ -122,7 +129,7 @@ class FragmentScoring {
     const bool defers_scale = kIsPlain || scoring_.scale >= kLeastDeferredScale;
     unit_ = is_capped() ? scoring_.softcap : defers_scale ? scoring_.scale : 1;
     factor_ = is_capped() ? scoring_.CapArgument(1) : defers_scale ? 1 : scoring_.scale;
-    per_unit_ = 1 / unit_;
+    per_unit_ = __fdividef(1, unit_);
   }
 
   __device__ const Scoring& scoring() const { return scoring_; }

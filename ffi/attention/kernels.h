@@ -22,7 +22,7 @@ void DifferentiateOnHopper(const Cuda& cuda, const AttentionBackward& op);
 // Below this a scale is applied at once, because the other terms of a score would be divided by it.
 inline constexpr float kLeastDeferredScale = 1e-6f;
 
-// Whether scores are just a positive multiple of q . k, and none is dropped. The Hopper kernels have an
+// Whether scores are just a positive multiple of q . k, and none is dropped. The tensor-core kernels have an
 // instance for that, with fewer registers in use. Windows and sinks need none.
 inline bool IsPlain(const Attention& op) {
   return op.variant.only_scales() && op.variant.scale >= kLeastDeferredScale && !op.dropout;

@@ -7,6 +7,8 @@
 namespace jax_ops {
 
 inline constexpr int kMmaThreads = 128;
+// Larger heads spend their time on the products, so an instance for plain scores would gain them little.
+inline constexpr int kLargestPlainMmaHead = 64;
 
 // For heads that cp.async cannot read, because they do not start on a multiple of 16 bytes.
 template <int kRows, int kSize>
