@@ -11,6 +11,11 @@
 
 namespace jax_ops {
 
+// What the forward pass left of a query, and its cotangent.
+struct ForwardState {
+  float log_sum_exp = -INFINITY, d_log_sum_exp = 0;  // as for a query that sees nothing
+};
+
 // What the gradient of a score needs to know of its query.
 struct QueryState {
   float log_sum_exp;  // +inf for a query that sees nothing, so that all its probabilities come out as 0
@@ -82,12 +87,18 @@ struct AttentionBackward : Attention {
             .seed = dropout ? std::bit_cast<uint32_t>(state_plane(kSeed, head)[row]) : 0};
   }
 
+  HOST_DEVICE ForwardState Forward(int head, int64_t row) const {
+    return {log_sum_exp[row * heads + head], d_log_sum_exp ? d_log_sum_exp[row * heads + head] : 0};
+  }
+
   // `product` is the query's d_out . out.
   HOST_DEVICE QueryState State(int head, int64_t row, float product) const {
-    const int64_t at = row * heads + head;
-    const bool is_empty = log_sum_exp[at] == -INFINITY;
-    const float log_sum = is_empty ? INFINITY : log_sum_exp[at];
-    const float d_log_sum = d_log_sum_exp && !is_empty ? d_log_sum_exp[at] : 0;
+    return State(head, row, product, Forward(head, row));
+  }
+  HOST_DEVICE QueryState State(int head, int64_t row, float product, const ForwardState& forward) const {
+    const bool is_empty = forward.log_sum_exp == -INFINITY;
+    const float log_sum = is_empty ? INFINITY : forward.log_sum_exp;
+    const float d_log_sum = is_empty ? 0 : forward.d_log_sum_exp;
     return {.log_sum_exp = log_sum,
             .delta = is_empty ? 0 : product - d_log_sum,
             .seed = dropout ? dropout.RowSeed(head, row) : 0,

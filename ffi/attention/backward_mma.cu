@@ -9,7 +9,7 @@ namespace {
 template <int kSize>
 struct Storage {
   // Visited rows, as the registers allow; and the largest head must fit the 99 KB of the smaller GPUs.
-  static constexpr int kStep = kSize > 128 ? 16 : kSize > 32 ? 32 : 64;
+  static constexpr int kStep = kSize > 128 ? 16 : 32;
   // The sums of a wider head are cut into slices, with a block for each.
   static constexpr int kColumns = kSize < 128 ? kSize : 128, kSlices = kSize / kColumns;
 
@@ -47,7 +47,7 @@ __device__ void ForEachStep(Range visits, Load load, Use use) {
   }
 }
 
-constexpr int ResidentBlocks(int head_size) { return head_size > 64 ? 2 : 3; }
+constexpr int ResidentBlocks(int head_size) { return head_size > 64 ? 2 : head_size > 32 ? 3 : 4; }
 
 template <class T, int kSize, bool kIsPlain>
 __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
@@ -58,6 +58,8 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
   ForEachJob<kSize>(schedule, op.heads, [&](const Tile& tile, const Destination& rows) {
     const Range keys = tile.Visits(op.variant.window);
     const bool has_rows = threadIdx.x / 32 * 16 < tile.rows;
+    const Destination queries{tile.first_row, tile.is_padding ? 0 : tile.rows, rows.head};
+    GradientsByQuery<S::kStep / 8, kIsPlain> gradients(op, queries, rows.first_column == 0);
     float2 products = {};
     if (keys.size() > 0) {
       CopyTile(q, op.q, tile.first_row, tile.rows, rows.head);
@@ -69,8 +71,7 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
       products = RowProducts<T>(d_out, shared.out);
       __syncthreads();
     }
-    const Destination queries{tile.first_row, tile.is_padding ? 0 : tile.rows, rows.head};
-    GradientsByQuery<S::kStep / 8, kIsPlain> gradients(op, queries, products, rows.first_column == 0);
+    gradients.Begin(queries, products);
     Fragment<S::kColumns / 8> d_q = {};
 
     const int kv_head = rows.head / op.group;
@@ -85,10 +86,8 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
       Fragment<S::kStep / 8> scores, d_scores;
       MultiplyWithMma<T>(scores, q, k);
       MultiplyWithMma<T>(d_scores, d_out, v);
-      gradients.Weigh(scores, patch);
-      gradients.Differentiate(scores, d_scores, patch, gradients.Draw(patch), first + S::kStep >= keys.end);
       Factors<S::kStep / 8> factors;
-      Round<T>(factors, d_scores);
+      gradients.template Step<T>(factors, scores, d_scores, patch, first + S::kStep >= keys.end);
       AccumulateWithMma<T>(d_q, factors, k, rows.first_column);
     });
     gradients.Finish(queries);
@@ -127,7 +126,7 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
         MultiplyWithMma<T>(d_scores, v, d_out);
         Factors<S::kStep / 8> weights, factors;
         gradients.template Step<T>(weights, factors, scores, d_scores, {tile.position, first, queries.end},
-                                   shared.states[stage], gradients.Draw(shared.states[stage]));
+                                   shared.states[stage]);
         AccumulateWithMma<T>(d_v, weights, d_out, rows.first_column);
         AccumulateWithMma<T>(d_k, factors, q, rows.first_column);
       });

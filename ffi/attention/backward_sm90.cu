@@ -19,7 +19,9 @@ struct Shape {
 
   using Own = SharedTile<kTileRows, kSize>;
   using Visited = SharedTile<kStep, kSize>;
-  static constexpr int kJobs = kByColumns ? 1 : 2, kSlots = kSize == 64 ? 4 : kSize == 128 ? 3 : 2;
+  // As many as shared memory holds.
+  static constexpr int kJobs = kByColumns ? 1 : kSize == 128 || kIsPlain ? 2 : 3;
+  static constexpr int kSlots = kByColumns ? 2 : kSize == 128 ? 3 : kIsPlain ? 4 : 7;
   using Pipe = Pipeline<Own[kByColumns ? 1 : 2][2], kJobs, Visited[2], kSlots>;
 
   // A job's first slot by query holds each side's rows of `out`.
@@ -66,7 +68,7 @@ __device__ void Produce(Storage<S>& shared, const AttentionBackward& op, const W
     const int begin = item.tile.first_other + item.visits.begin, end = begin + item.visits.size();
     for (int member = 0; member < (kByKey ? op.group : 1); ++member) {
       for (int stream = 0; stream < item.streams; ++stream) {
-        const int head = kByKey ? (item.head + stream) * op.group + member : item.head / op.group + stream;
+        const int head = kByKey ? (item.head + stream) * op.group + member : item.visited_head + stream;
 #pragma unroll 1
         for (int row = begin; row < end; row += S::kStep) {
           const int slot = producer.SendSlot([&](auto& tiles, Barrier& full) {
@@ -100,6 +102,7 @@ __device__ void ConsumeByQuery(Storage<S>& shared, int side, const AttentionBack
     const auto rows = [&](int count) { return Destination{job.first_row, count, job.head, first_column}; };
     const int queries = job.is_padding ? 0 : job.rows, steps = Uniform(job.steps);
 
+    GradientsByQuery<kBlocks, S::kIsPlain> gradients(op, rows(queries), first_column == 0);
     float2 products = {};
     if (Uniform(job.has_stream())) {
       const int slot = stream.Take();
@@ -107,7 +110,7 @@ __device__ void ConsumeByQuery(Storage<S>& shared, int side, const AttentionBack
       __syncwarp();
       stream.Release(slot);
     }
-    GradientsByQuery<kBlocks, S::kIsPlain> gradients(op, rows(queries), products, first_column == 0);
+    gradients.Begin(rows(queries), products);
     Fragment<S::kColumns / 8> d_q = {};
 
     stream.Pass(Uniform(job.steps_before));
@@ -119,13 +122,9 @@ __device__ void ConsumeByQuery(Storage<S>& shared, int side, const AttentionBack
       Fragment<kBlocks> scores, d_scores;
         StartMultiplying<T>(scores, q, k);
         StartMultiplying<T>(d_scores, d_out, v);
-      const auto survivors = gradients.Draw(patch);
-      AwaitProducts<1>(scores);
-      gradients.Weigh(scores, patch);
-      AwaitProducts(d_scores, scores);
-      gradients.Differentiate(scores, d_scores, patch, survivors, step == steps - 1);
+      AwaitProducts(scores, d_scores);
       Factors<kBlocks> factors;
-      Round<T>(factors, d_scores);
+      gradients.template Step<T>(factors, scores, d_scores, patch, step == steps - 1);
       StartAccumulating<T>(d_q, factors, k, first_column);
       AwaitProducts(d_q, factors);
       stream.Release(slot);
@@ -163,19 +162,8 @@ __device__ void ConsumeByKey(Storage<S>& shared, int side, const AttentionBackwa
         Factors<kBlocks> weights, factors;
           StartMultiplying<T>(scores, k, q);
           StartMultiplying<T>(d_scores, v, d_out);
-        const auto survivors = gradients.Draw(shared.states[slot]);
-        if constexpr (S::kIsPlain) {
-          Fragment<kBlocks> unused;
-          AwaitProducts<1>(scores);
-          gradients.Weigh(scores, patch, shared.states[slot], 0, unused);
-          AwaitProducts(d_scores, scores);
-          gradients.Differentiate(scores, d_scores, shared.states[slot], 0, survivors, unused);
-          Round<T>(weights, scores);
-          Round<T>(factors, d_scores);
-        } else {
-          AwaitProducts(scores, d_scores);
-          gradients.template Step<T>(weights, factors, scores, d_scores, patch, shared.states[slot], survivors);
-        }
+        AwaitProducts(scores, d_scores);
+        gradients.template Step<T>(weights, factors, scores, d_scores, patch, shared.states[slot]);
         StartAccumulating<T>(d_v, weights, d_out, first_column);
         StartAccumulating<T>(d_k, factors, q, first_column);
         AwaitProducts(d_k, d_v, weights, factors);

@@ -14,6 +14,11 @@ bool FitsHopper(const Cuda& cuda, const Attention& op, std::initializer_list<Hea
          op.layout.key_rows() > 0 && std::ranges::all_of(buffers, &Heads::is_aligned);
 }
 
+// The Hopper gradients pad such heads to 64, and their two warpgroups hide little of a short job's latency.
+bool IsShortAndNarrow(const Attention& op) {
+  return op.head_size <= 32 && op.layout.query_rows() < int64_t{kTileRows} * op.layout.size();
+}
+
 __global__ void RoundSums(TableGradients tables, int64_t count) {
   if (GlobalThread() < count) tables.results[GlobalThread()] = tables.sums[GlobalThread()].value();
 }
@@ -34,7 +39,7 @@ void Run(const Cuda& cuda, const AttentionBackward& op) {
   constexpr int kThreads = 128;
   const int64_t sums = int64_t{op.heads} * op.d_tables.columns;
   cuda.Fill(op.counter, 0, reinterpret_cast<char*>(op.d_tables.sums + sums) - reinterpret_cast<char*>(op.counter));
-  if (FitsHopper(cuda, op, {op.q, op.k, op.v, op.out, op.d_out, op.d_q, op.d_k, op.d_v})) {
+  if (FitsHopper(cuda, op, {op.q, op.k, op.v, op.out, op.d_out, op.d_q, op.d_k, op.d_v}) && !IsShortAndNarrow(op)) {
     DifferentiateOnHopper(cuda, op);
   } else {
     FitsTensorCores(op) ? DifferentiateWithMma(cuda, op) : DifferentiateExactly(cuda, op);

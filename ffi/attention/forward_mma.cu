@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(kMmaThreads, kSize > 64 ? 2 : 4)
       if (has_queries) {
         Fragment<kStep / 8> scores;
         MultiplyWithMma<T>(scores, shared.queries, shared.keys);
-        const Patch patch{tile.position, first, keys.end};
-        softmax.Step(weights, scores, patch, softmax.template Draw<kStep / 8>(patch), first == keys.begin);
+        softmax.Step(weights, scores, {tile.position, first, keys.end}, first == keys.begin);
+        softmax.Rescale();
       }
 
       AwaitCopies();

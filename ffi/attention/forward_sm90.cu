@@ -14,7 +14,7 @@ struct Shape {
   static constexpr int kSize = kHeadSize, kPipelines = kPipelineCount, kStep = kKeysToAStep;
   static constexpr bool kOverlaps = kPipelines == 1;
   static constexpr int kConsumers = 2 * kPipelines * kWarpgroup;
-  static constexpr int kConsumerRegisters = kOverlaps ? 232 : 112, kProducerRegisters = kOverlaps ? 40 : 32;
+  static constexpr int kConsumerRegisters = kOverlaps ? 240 : 112, kProducerRegisters = kOverlaps ? 24 : 32;
   // With the overlap, keys are free a step sooner than values, so each have a slot of their own.
   static constexpr int kSlotsToAStep = kOverlaps ? 2 : 1;
 
@@ -41,7 +41,7 @@ __device__ void Produce(typename S::Pipe& pipeline, int place, const Attention& 
       LoadTile(queries[side], maps.q, full, job.first_row, job.rows, job.head, op.head_size);
       return LoadedBytes(queries[side], op.head_size);
     });
-    const int first_head = item.head / op.group;
+    const int first_head = item.visited_head;
     const int begin = item.tile.first_other + item.visits.begin, end = begin + item.visits.size();
     for (int head = first_head; head < first_head + item.streams; ++head) {
 #pragma unroll 1
@@ -70,11 +70,12 @@ __device__ void TakeStepsInTurn(Consumer<typename S::Pipe>& stream, Softmax& sof
     const int slot = stream.Take();
     Fragment<S::kStep / 8> scores;
     StartMultiplying<T>(scores, queries, stream[slot][0]);
-    Survivors<S::kStep / 8> survivors;
-    if (has_queries) survivors = softmax.template Draw<S::kStep / 8>(patch);
     AwaitProducts(scores);
     Factors<S::kStep / 8> weights;
-    if (has_queries) softmax.Step(weights, scores, patch, survivors, step == 0);
+    if (has_queries) {
+      softmax.Step(weights, scores, patch, step == 0);
+      softmax.Rescale();
+    }
     StartAccumulating<T>(softmax.out, weights, stream[slot][1]);
     AwaitProducts(softmax.out);
     stream.Release(slot);
@@ -88,27 +89,26 @@ __device__ void TakeStepsOverlapped(Consumer<typename S::Pipe>& stream, Softmax&
   Factors<S::kStep / 8> weights;
   int keys = stream.Take();
   StartMultiplying<T>(scores, queries, stream[keys][0]);
-  auto survivors = softmax.template Draw<S::kStep / 8>(patch);
   AwaitProducts(scores);
   stream.Release(keys);
-  softmax.Weigh(scores, patch, survivors);
-  Round<T>(weights, scores);
+  softmax.Step(weights, scores, patch, true);
 
-#pragma unroll 1
+  // Unrolled, so that the two sets of weights trade places. ptxas would serialise wgmma around a real copy.
+#pragma unroll 2
   for (int step = 1; step < steps; ++step) {
     const int values = stream.Take();
     keys = stream.Take();
-      StartMultiplying<T>(scores, queries, stream[keys][0]);
-      StartAccumulating<T>(softmax.out, weights, stream[values][0]);
-    patch.first += S::kStep;
-    survivors = softmax.template Draw<S::kStep / 8>(patch);
+    StartMultiplying<T>(scores, queries, stream[keys][0]);
+    StartAccumulating<T>(softmax.out, weights, stream[values][0]);
     AwaitProducts<1>(scores);
     stream.Release(keys);
-    softmax.Weigh(scores, patch, survivors);
-    AwaitProducts(softmax.out, weights, scores);
+    patch.first += S::kStep;
+    Factors<S::kStep / 8> next_weights;
+    softmax.Step(next_weights, scores, patch, false);
+    AwaitProducts(softmax.out, weights, next_weights);
     stream.Release(values);
     softmax.Rescale();
-    Round<T>(weights, scores);
+    memcpy(weights, next_weights, sizeof(weights));
   }
 
   const int values = stream.Take();

@@ -52,34 +52,12 @@ __device__ inline void Round(Factors<kBlocks>& factors, const Fragment<kBlocks>&
     factors[i / 4][i % 4] = PackPair<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
 }
 
-// Which of a fragment's elements survive dropout. The hash costs more than the softmax but needs no score, so
-// kernels draw it while they wait for their products.
-template <int kBlocks>
-class Survivors {
- public:
-  template <class Keeps>
-  __device__ void Draw(Keeps keeps) {
-    // Rolled, so that a step's code stays in the instruction cache.
-#pragma unroll 1
-    for (int first = kWordBlocks - 2; first >= 0; first -= 2) {
-#pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        words_[word] <<= 8;
-        ForEachElement<2>([&](Element e) {
-          if (keeps(Element{word * kWordBlocks + first + e.block, e.slot})) words_[word] |= Bit(e);
-        });
-      }
-    }
-  }
-
-  __device__ bool operator[](Element e) const { return words_[e.block / 8] & Bit(e); }
-
- private:
-  __device__ static uint32_t Bit(Element e) { return 1u << (e.block % 8 * 4 + e.slot); }
-
-  static constexpr int kWords = CeilDiv(kBlocks, 8), kWordBlocks = kBlocks / kWords;
-  uint32_t words_[kWords] = {};
-};
+// Calls body(drops) with a compile-time flag. The dropout's hash is integer work that can hide between the
+// exponentials, but only where no branch parts them.
+template <bool kIsPlain, class Body>
+__device__ __forceinline__ void DispatchDropout(const Dropout& dropout, Body body) {
+  !kIsPlain && dropout ? body(std::true_type{}) : body(std::false_type{});
+}
 
 // Where a fragment lies, in positions among the visited rows.
 struct Patch {
@@ -111,15 +89,6 @@ __device__ inline void Mask(Fragment<kBlocks>& scores, const Patch& patch, const
   }
 }
 
-// Whether all of a warp's elements take the same entry of the relative bias. `sign` turns a diagonal into how
-// far the key is ahead.
-template <int kBlocks>
-__device__ inline bool SharesBias(const Scoring& scoring, const Patch& patch, int sign) {
-  const int lowest = patch.diagonal() + Element{0, 2}.diagonal();
-  const int highest = patch.diagonal() + Element{kBlocks - 1, 1}.diagonal();
-  return __all_sync(~0u, scoring.Clipped(sign * lowest) == scoring.Clipped(sign * highest));
-}
-
 // Turns products into scores. These are left in a unit of their own, which the exponent takes up for free: a
 // plain score stays the product itself.
 template <bool kIsPlain>
@@ -130,15 +99,28 @@ class FragmentScoring {
     unit_ = is_capped() ? scoring_.softcap : defers_scale ? scoring_.scale : 1;
     factor_ = is_capped() ? scoring_.CapArgument(1) : defers_scale ? 1 : scoring_.scale;
     per_unit_ = __fdividef(1, unit_);
+    if (has_bias()) first_bias_ = scoring_.Bias(-scoring_.radius), last_bias_ = scoring_.Bias(scoring_.radius);
   }
 
   __device__ const Scoring& scoring() const { return scoring_; }
+  __device__ bool has_slope() const { return !kIsPlain && scoring_.slope != 0; }
+  __device__ bool has_bias() const { return !kIsPlain && scoring_.relative_bias; }
   __device__ bool is_capped() const { return !kIsPlain && scoring_.softcap > 0; }
   __device__ float to_base2() const { return unit_ * kLog2E; }
 
+  // -1 if the whole patch takes the relative bias's first entry, 1 if it takes the last, and otherwise 0.
   template <bool kByKey, int kBlocks>
-  __device__ void Apply(Fragment<kBlocks>& scores, const Patch& patch, Fragment<kBlocks>& cap_derivatives) const {
-    if constexpr (kIsPlain) return;
+  __device__ int SharedBiasEnd(const Patch& patch) const {
+    constexpr int kSign = kByKey ? -1 : 1;
+    const int corner = patch.first - patch.position;
+    if (corner + 8 * kBlocks - 1 <= -scoring_.radius) return -kSign;
+    return corner - (kTileRows - 1) >= scoring_.radius ? kSign : 0;
+  }
+
+  // Returns a term, to base 2, that is still to be added to every score.
+  template <bool kByKey, int kBlocks>
+  __device__ float Apply(Fragment<kBlocks>& scores, const Patch& patch, Fragment<kBlocks>& cap_derivatives) const {
+    if constexpr (kIsPlain) return 0;
     constexpr int kSign = kByKey ? -1 : 1;
     if (is_capped()) {
       ForEachElement<kBlocks>([&](Element e) {
@@ -148,26 +130,24 @@ class FragmentScoring {
     } else if (factor_ != 1) {
       ForEachElement<kBlocks>([&](Element e) { e.of(scores) *= factor_; });
     }
-    if (scoring_.slope != 0) {
+    if (has_slope()) {
       const float slope = scoring_.slope * per_unit_, diagonal = patch.diagonal();
       ForEachElement<kBlocks>([&](Element e) {
         e.of(scores) = Scoring::WithAlibi(e.of(scores), slope, kSign * (diagonal + e.diagonal()));
       });
     }
-    if (!scoring_.relative_bias) return;
+    if (!has_bias()) return 0;
+    if (const int end = SharedBiasEnd<kByKey, kBlocks>(patch)) return (end < 0 ? first_bias_ : last_bias_) * kLog2E;
     const int diagonal = patch.diagonal();
-    if (SharesBias<kBlocks>(scoring_, patch, kSign)) {
-      const float bias = scoring_.Bias(kSign * diagonal) * per_unit_;
-      ForEachElement<kBlocks>([&](Element e) { e.of(scores) += bias; });
-    } else {
-      ForEachElement<kBlocks>(
-          [&](Element e) { e.of(scores) += scoring_.Bias(kSign * (diagonal + e.diagonal())) * per_unit_; });
-    }
+    ForEachElement<kBlocks>(
+        [&](Element e) { e.of(scores) += scoring_.Bias(kSign * (diagonal + e.diagonal())) * per_unit_; });
+    return 0;
   }
 
  private:
   Scoring scoring_;
   float unit_, per_unit_, factor_;
+  float first_bias_ = 0, last_bias_ = 0;
 };
 
 }  // namespace jax_ops

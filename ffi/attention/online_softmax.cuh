@@ -25,54 +25,33 @@ class OnlineSoftmax {
     }
   }
 
+  // Turns products into rounded weights. `out` may be in use meanwhile; Rescale must follow before they are
+  // added to it.
+  //
+  // After the first step, scores are not searched for their maximum until a sum shows that it has risen. What
+  // is left is one run of code, in which all else hides between the exponentials. Under ALiBi they rise at
+  // every step, so there it pays to search first.
   template <int kBlocks>
-  __device__ Survivors<kBlocks> Draw(const Patch& patch) const {
-    Survivors<kBlocks> survivors;
-    if (kIsPlain || !op_.dropout) return survivors;
-    const int first_key = patch.first + FragmentColumn();
-    survivors.Draw([&](Element e) { return op_.dropout.Keeps(seeds_[e.half()], first_key + e.column()); });
-    return survivors;
-  }
-
-  // Turns products into weights. `out` may be in use meanwhile; Rescale must follow before they are added.
-  template <int kBlocks>
-  __device__ void Weigh(Fragment<kBlocks>& scores, const Patch& patch, const Survivors<kBlocks>& survivors) {
-    constexpr float kSlack = 8;
-    Score(scores, patch);
-    const float2 largest = Largest(scores);
-    is_stale_ = __any_sync(~0u, largest.x > top_[0] + kSlack || largest.y > top_[1] + kSlack);
-    if (is_stale_) Raise(largest);
-    Count(Exponentiate(scores, scores));
-    if (!kIsPlain && op_.dropout) {
-      ForEachElement<kBlocks>([&](Element e) {
-        if (!survivors[e]) e.of(scores) = 0;
-      });
+  __device__ void Step(Factors<kBlocks>& weights, Fragment<kBlocks>& scores, const Patch& patch, bool is_first) {
+    Fragment<kBlocks> unused;
+    const float shift = scoring_.template Apply<false>(scores, patch, unused);
+    Mask(scores, patch, op_.variant.window);
+    is_stale_ = false;
+    float2 sums;
+    for (bool searches = is_first || scoring_.has_slope();; searches = true) {
+      if (searches) {
+        const float2 largest = Largest(scores, shift);
+        if (is_first || __any_sync(~0u, largest.x > top_[0] + kSlack || largest.y > top_[1] + kSlack))
+          Raise(largest), is_stale_ = !is_first;
+      }
+      DispatchDropout<kIsPlain>(op_.dropout, [&](auto drops) { sums = Weigh<drops>(weights, scores, patch, shift); });
+      if (searches || !__any_sync(~0u, fmaxf(sums.x, sums.y) > kLargestSum)) break;
     }
+    total_[0] += sums.x, total_[1] += sums.y;
   }
 
   __device__ void Rescale() {
-    if (is_stale_) Decay();
-  }
-
-  // Weigh, Rescale and Round in one, for an `out` that is at rest. After the first step, plain scores are not
-  // even searched for their maximum until a sum shows that it has risen: a third of the instructions.
-  template <int kBlocks>
-  __device__ void Step(Factors<kBlocks>& factors, Fragment<kBlocks>& scores, const Patch& patch, const Survivors<kBlocks>& survivors, bool is_first) {
-    if constexpr (!kIsPlain) {
-      Weigh(scores, patch, survivors);
-      Rescale();
-      return Round<T>(factors, scores);
-    }
-    Score(scores, patch);
-    if (is_first) Raise(Largest(scores));
-    for (bool is_raised = is_first;; is_raised = true) {
-      Fragment<kBlocks> weights;
-      const float2 sums = Exponentiate(weights, scores);
-      Round<T>(factors, weights);
-      if (is_raised || !__any_sync(~0u, fmaxf(sums.x, sums.y) > 0x1p15f)) return Count(sums);
-      Raise(Largest(scores));
-      Decay();
-    }
+    if (is_stale_) ForEachElement<kSize / 8>([&](Element e) { e.of(out) *= decay_[e.half()]; });
   }
 
   // A query that saw no key has a zero sum and result.
@@ -97,20 +76,15 @@ class OnlineSoftmax {
   }
 
  private:
-  template <int kBlocks>
-  __device__ void Score(Fragment<kBlocks>& scores, const Patch& patch) const {
-    Fragment<kBlocks> unused;
-    scoring_.template Apply<false>(scores, patch, unused);
-    Mask(scores, patch, op_.variant.window);
-  }
+  static constexpr float kSlack = 8, kLargestSum = 0x1p15f;
 
   // Of this thread's scores in each row, to base 2.
   template <int kBlocks>
-  __device__ float2 Largest(const Fragment<kBlocks>& scores) const {
+  __device__ float2 Largest(const Fragment<kBlocks>& scores, float shift) const {
     float largest[4] = {};
     ForEachElement<kBlocks>(
         [&](Element e) { largest[e.slot] = e.block ? fmaxf(largest[e.slot], e.of(scores)) : e.of(scores); });
-    return {fmaxf(largest[0], largest[1]) * scoring_.to_base2(), fmaxf(largest[2], largest[3]) * scoring_.to_base2()};
+    return {fmaf(fmaxf(largest[0], largest[1]), scoring_.to_base2(), shift), fmaf(fmaxf(largest[2], largest[3]), scoring_.to_base2(), shift)};
   }
 
   __device__ void Raise(float2 largest) {
@@ -123,22 +97,22 @@ class OnlineSoftmax {
     }
   }
 
-  __device__ void Decay() {
-    ForEachElement<kSize / 8>([&](Element e) { e.of(out) *= decay_[e.half()]; });
-  }
-
-  // Returns this thread's sums of the weights.
-  template <int kBlocks>
-  __device__ float2 Exponentiate(Fragment<kBlocks>& weights, const Fragment<kBlocks>& scores) const {
+  // Returns this thread's sums of the weights before dropout.
+  template <bool kDrops, int kBlocks>
+  __device__ float2 Weigh(Factors<kBlocks>& rounded, const Fragment<kBlocks>& scores, const Patch& patch, float shift) const {
+    int first_key = patch.first + FragmentColumn();
+    if (kDrops) asm volatile("" : "+r"(first_key));  // or the hash would be lifted out of Step's loop
+    Fragment<kBlocks> weights;
     float sums[2] = {};
     ForEachElement<kBlocks>([&](Element e) {
-      const float weight = e.of(weights) = Exp2(fmaf(e.of(scores), scoring_.to_base2(), -top_[e.half()]));
+      const float offset = kIsPlain ? -top_[e.half()] : shift - top_[e.half()];
+      const float weight = Exp2(fmaf(e.of(scores), scoring_.to_base2(), offset));
       sums[e.half()] = e.column() == 0 ? weight : sums[e.half()] + weight;
+      e.of(weights) = !kDrops || op_.dropout.Keeps(seeds_[e.half()], first_key + e.column()) ? weight : 0;
     });
+    Round<T>(rounded, weights);
     return {sums[0], sums[1]};
   }
-
-  __device__ void Count(float2 sums) { total_[0] += sums.x, total_[1] += sums.y; }
 
   const Attention& op_;
   FragmentScoring<kIsPlain> scoring_;

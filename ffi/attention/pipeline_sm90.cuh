@@ -5,6 +5,9 @@
 // they visit through a ring of slots. It runs ahead across items, so short sequences move at memory's speed.
 #pragma once
 
+#include <array>
+#include <bit>
+
 #include "attention/tiles_sm90.cuh"
 
 namespace jax_ops {
@@ -20,13 +23,28 @@ struct alignas(16) Job {
   __device__ bool has_stream() const { return steps_before + steps + steps_after > 0; }
 };
 
+// A positive divisor for numbers below 2^30. A producer's speed decides that of short sequences, and a real
+// division would take a tenth of its time.
+class Divisor {
+ public:
+  Divisor(int value)
+      : value_(value), shift_(30 + std::bit_width(value_)), factor_(CeilDiv(uint64_t{1} << shift_, value_)) {}
+
+  __host__ __device__ unsigned value() const { return value_; }
+  __device__ friend unsigned operator/(unsigned number, const Divisor& by) {
+    return uint64_t{number} * by.factor_ >> by.shift_;
+  }
+
+ private:
+  uint32_t value_, shift_, factor_;
+};
+
 // The ways in which the two sides can share an item.
 struct Sharing {
   int heads;        // of the own rows
-  int group;        // own heads that visit the same head
+  Divisor group;        // own heads that visit the same head
   bool by_columns;  // both take the same rows and head, and sum half of the columns each
-
-  __host__ __device__ int items_per_tile() const { return by_columns ? heads : CeilDiv(heads, 2); }
+  Divisor items_per_tile = by_columns ? heads : CeilDiv(heads, 2);
 };
 
 // A tile and two heads. Where the heads visit the same rows, a side takes one head each. Otherwise a tile
@@ -35,21 +53,22 @@ struct Sharing {
 template <int kStep>
 struct Item {
   Tile tile;  // with the rows of both sides
-  int head;   // of side 0
+  int head, visited_head;   // of side 0
   int row_stride = 0, head_stride = 0, streams = 1;
   Range visits;
 
   __device__ Item(const Tile& listed, int part, const Sharing& sharing, const Window& window) : tile(listed) {
     if (sharing.by_columns) {
       head = part;
-    } else if (tile.pair_rows <= kTileRows || sharing.group % 2 == 0) {
+    } else if (tile.pair_rows <= kTileRows || sharing.group.value() % 2 == 0) {
       head = 2 * part, head_stride = 1;
-      if (head + 1 < sharing.heads && (head + 1) % sharing.group == 0) streams = 2;
     } else {
       const int back = tile.index % (2 * kTileRows);
       head = 2 * part + back / kTileRows, row_stride = kTileRows;
       tile.first_row -= back, tile.index -= back, tile.position -= back, tile.rows = tile.pair_rows;
     }
+    visited_head = head / sharing.group;
+    if (head + head_stride < sharing.heads) streams += (head + head_stride) / sharing.group - visited_head;
     visits = tile.Visits(window);
   }
 
@@ -78,32 +97,41 @@ struct WorkList {
   Schedule schedule;
   Sharing sharing;
   Window window;
-  // Zero at first. Without it, the rounds go to and fro over the producers, which evens out a sorted list.
-  int* counter;
+  int* counter;  // zero at first
 
   int64_t most_items() const {
-    const int64_t items = int64_t{schedule.capacity} * sharing.items_per_tile();
-    Require(items < 1 << 30, "the problem has more than 2^30 tiles");
+    const int64_t items = int64_t{schedule.capacity} * sharing.items_per_tile.value();
+    Require(items < 1 << 29, "the problem has more than 2^29 tiles");
     return items;
   }
 
-  // Called by a whole warp, the producer at `place` among `producers`.
+  // Called by a whole warp, the producer at `place` among `producers`. Without the counter, the rounds go to
+  // and fro over the producers, which evens out a sorted list.
   template <int kStep, bool kUsesCounter, class Body>
   __device__ void ForEachItem(int place, int producers, Body body) const {
-    const unsigned parts = sharing.items_per_tile(), items = *schedule.count * parts;
-    const auto tile_of = [&](unsigned number) { return schedule.tiles[min(number / parts, schedule.capacity - 1)]; };
-    Tile tile = tile_of(place);
+    const Divisor& parts = sharing.items_per_tile;
+    const unsigned items = *schedule.count * parts.value();
+    // A lane reads one word of a tile. Nothing waits for that until the words are gathered.
+    using Words = std::array<int, sizeof(Tile) / sizeof(int)>;
+    const auto read = [&](unsigned number) {
+      const Tile* tile = schedule.tiles + min(number / parts, schedule.capacity - 1);
+      return reinterpret_cast<const int*>(tile)[threadIdx.x % Words().size()];
+    };
+    int word = read(place);
     AwaitPredecessor();
     for (unsigned number = place, round = 1; number < items; ++round) {
-      const Item<kStep> item(tile, number % parts, sharing, window);
-      if constexpr (!kUsesCounter) {  // then the next tile can be read ahead, which hides the latency
+      Words words;
+#pragma unroll
+      for (int i = 0; i < words.size(); ++i) words[i] = __shfl_sync(~0u, word, i);
+      const Item<kStep> item(std::bit_cast<Tile>(words), number - number / parts * parts.value(), sharing, window);
+      if constexpr (!kUsesCounter) {
         number = round * producers + (round % 2 ? producers - 1 - place : place);
-        tile = tile_of(number);
+        word = read(number);
       }
       if (item.head < sharing.heads) body(item);
       if constexpr (kUsesCounter) {
         number = producers + Uniform(threadIdx.x % 32 == 0 ? atomicAdd(counter, 1) : 0);
-        tile = tile_of(number);
+        word = read(number);
       }
     }
   }

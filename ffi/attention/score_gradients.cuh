@@ -4,10 +4,7 @@
 //   by query   Q, d_out   K, V       d_q += dS K
 //   by key     K, V       Q, d_out   d_k += dS^T Q,  d_v += P^T d_out
 //
-// Products come out as [own, visited], which is how the sums take them as an operand. Both classes have:
-//   Draw(...)                                    the dropout mask
-//   Weigh(scores, patch)                         the products q . k become probabilities
-//   Differentiate(scores, d_weights, patch...)   those become the weights, and d_out . v becomes dS
+// Products come out as [own, visited], which is how the sums take them as an operand.
 #pragma once
 
 #include "attention/shared_tile.cuh"
@@ -44,29 +41,39 @@ struct alignas(16) VisitedStates {
 // the corner. Lanes may also emit zeros for diagonals that do not exist.
 //
 // Rows r and r + 8 of a diagonal are in one thread. Its other rows are in the seven lanes of other r that hold
-// the same diagonal modulo 8.
+// the same diagonal modulo 8. At each exchange among those, a lane keeps half of its sums and sends the rest.
 template <int kBlocks, class Emit>
 __device__ inline void SumDiagonals(const Fragment<kBlocks>& values, Emit emit) {
+  constexpr int kSums = kBlocks + 2;
   const int row = threadIdx.x % 32 / 4;
+  float sums[2][CeilDiv(kSums, 8) * 8] = {};  // [parity][i] is for diagonal 8 * (i - 2) + residues[parity]
+  int residues[2];
 #pragma unroll
   for (int parity = 0; parity < 2; ++parity) {
     const bool odd = (parity + row) % 2;
-    const int diagonal = FragmentColumn() + odd - row, residue = diagonal & 7;
+    const int diagonal = FragmentColumn() + odd - row, residue = residues[parity] = diagonal & 7;
     const auto value = [&](int block, int half) {
       if (block < 0 || block >= kBlocks) return 0.f;
       return odd ? values[block][2 * half + 1] : values[block][2 * half];
     };
     const auto both_rows = [&](int block) { return value(block, 0) + value(block + 1, 1); };
-    float own = 0;
+    auto& sum = sums[parity];
 #pragma unroll
-    for (int i = 0; i < kBlocks + 2; ++i) {  // for diagonal 8 * (i - 2) + residue
-      float sum = diagonal < 0 ? both_rows(i - 1) : both_rows(i - 2);
+    for (int i = 0; i < kSums; ++i) sum[i] = diagonal < 0 ? both_rows(i - 1) : both_rows(i - 2);
 #pragma unroll
-      for (int bit = 1; bit < 8; bit *= 2)
-        sum += __shfl_sync(~0u, sum, 4 * (row ^ bit) + (residue + (row ^ bit)) % 8 / 2);
-      if (i % 8 == row) own = sum;
-      if (i % 8 == 7 || i == kBlocks + 1) emit(8 * (i / 8 * 8 + row - 2) + residue, own), own = 0;
+    for (int bit = 1; bit < 8; bit *= 2) {
+      const int partner = 4 * (row ^ bit) + (residue + (row ^ bit)) % 8 / 2;
+#pragma unroll
+      for (int i = 0; i < kSums; i += 2 * bit) {
+        const float kept = row & bit ? sum[i + bit] : sum[i], sent = row & bit ? sum[i] : sum[i + bit];
+        sum[i] = kept + __shfl_sync(~0u, sent, partner);
+      }
     }
+  }
+#pragma unroll
+  for (int i = 0; i < kSums; i += 8) {
+#pragma unroll
+    for (int parity = 0; parity < 2; ++parity) emit(8 * (i + row - 2) + residues[parity], sums[parity][i]);
   }
 }
 
@@ -76,42 +83,42 @@ __device__ inline void SumDiagonals(const Fragment<kBlocks>& values, Emit emit) 
 template <int kBlocks, bool kIsPlain>
 class GradientsByQuery {
  public:
-  // `products` are d_out . out. Where several blocks or warpgroups share the rows, one of them `records`.
-  __device__ GradientsByQuery(const AttentionBackward& op, const Destination& rows, float2 products, bool records)
+  // Where several blocks or warpgroups share the rows, one of them `records`.
+  __device__ GradientsByQuery(const AttentionBackward& op, const Destination& rows, bool records)
       : op_(op), scoring_(op.variant, rows.head), head_(rows.head), records_(records) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = FragmentRow(half);
-      states_[half] = row < rows.rows ? op.State(rows.head, rows.first_row + row, half ? products.y : products.x)
-                                      : QueryState{.log_sum_exp = INFINITY};
+      if (FragmentRow(half) < rows.rows) forward_[half] = op.Forward(rows.head, rows.first_row + FragmentRow(half));
+    }
+  }
+
+  // `products` are d_out . out. The constructor's loads have had the time that those took.
+  __device__ void Begin(const Destination& rows, float2 products) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = Clamp(rows.first_row + FragmentRow(half), 0, op_.layout.query_rows() - 1);
+      states_[half] = op_.State(head_, row, half ? products.y : products.x, forward_[half]);
       states_[half].log_sum_exp *= kLog2E;
     }
   }
 
-  __device__ Survivors<kBlocks> Draw(const Patch& patch) const {
-    Survivors<kBlocks> survivors;
-    if (kIsPlain || !op_.dropout) return survivors;
-    const int first_key = patch.first + FragmentColumn();
-    survivors.Draw([&](Element e) { return op_.dropout.Keeps(states_[e.half()].seed, first_key + e.column()); });
-    return survivors;
-  }
-
-  __device__ void Weigh(Fragment<kBlocks>& scores, const Patch& patch) {
-    scoring_.template Apply<false>(scores, patch, cap_derivatives_);
-    Mask(scores, patch, op_.variant.window);
-    ForEachElement<kBlocks>([&](Element e) {
-      e.of(scores) = Exp2(fmaf(e.of(scores), scoring_.to_base2(), -states_[e.half()].log_sum_exp));
-    });
-  }
-
-  __device__ void Differentiate(const Fragment<kBlocks>& probabilities, Fragment<kBlocks>& d_scores,
-                                const Patch& patch, const Survivors<kBlocks>& survivors, bool is_last) {
-    if (!kIsPlain && op_.dropout) {
-      ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) = survivors[e] ? e.of(d_scores) * op_.dropout.boost : 0; });
-    }
-    ForEachElement<kBlocks>([&](Element e) {
-      e.of(d_scores) = e.of(probabilities) * (e.of(d_scores) - states_[e.half()].delta);
-      d_score_sums_[e.half()] += e.of(d_scores);
+  // From the products q . k in `probabilities` and d_out . v in `d_scores`, which are both used up.
+  template <class T>
+  __device__ void Step(Factors<kBlocks>& rounded_d_scores, Fragment<kBlocks>& probabilities, Fragment<kBlocks>& d_scores,
+                       const Patch& patch, bool is_last) {
+    Fragment<kBlocks> cap_derivatives;
+    const float shift = scoring_.template Apply<false>(probabilities, patch, cap_derivatives);
+    Mask(probabilities, patch, op_.variant.window);
+    DispatchDropout<kIsPlain>(op_.dropout, [&](auto drops) {
+      const int first_key = patch.first + FragmentColumn();
+      ForEachElement<kBlocks>([&](Element e) {
+        const QueryState& state = states_[e.half()];
+        const float offset = kIsPlain ? -state.log_sum_exp : shift - state.log_sum_exp;
+        e.of(probabilities) = Exp2(fmaf(e.of(probabilities), scoring_.to_base2(), offset));
+        const float kept = !drops ? 1 : op_.dropout.Keeps(state.seed, first_key + e.column()) ? op_.dropout.boost : 0;
+        e.of(d_scores) = e.of(probabilities) * (e.of(d_scores) * kept - state.delta);
+        d_score_sums_[e.half()] += e.of(d_scores);
+      });
     });
     if (!kIsPlain && op_.variant.slopes) {
       const float diagonal = patch.diagonal();
@@ -123,8 +130,9 @@ class GradientsByQuery {
       const float remainders[] = {Remainder(0), Remainder(1)};
       ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) -= remainders[e.half()] * e.of(probabilities); });
     }
-    if (!kIsPlain && op_.variant.relative_bias && records_) AddToBias(d_scores, patch);
-    if (scoring_.is_capped()) ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) *= e.of(cap_derivatives_); });
+    if (scoring_.has_bias() && records_) AddToBias(d_scores, patch);
+    if (scoring_.is_capped()) ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) *= e.of(cap_derivatives); });
+    Round<T>(rounded_d_scores, d_scores);
   }
 
   // Leaves the states for the pass by key, and adds the rest of the tables' gradients.
@@ -147,7 +155,7 @@ class GradientsByQuery {
     };
     if (op_.variant.sinks) add(op_.d_tables.sink(head_), d_sink);
     if (!kIsPlain && op_.variant.slopes) add(op_.d_tables.slope(head_), d_slope);
-    if (!kIsPlain && op_.variant.relative_bias) {
+    if (scoring_.has_bias()) {
       add(op_.d_tables.bias(head_, -op_.variant.radius), d_first_bias_);
       add(op_.d_tables.bias(head_, op_.variant.radius), d_last_bias_);
     }
@@ -169,10 +177,10 @@ class GradientsByQuery {
         op_.d_tables.bias(head_, entry).Add(term);
       }
     };
-    if (SharesBias<kBlocks>(scoring_.scoring(), patch, 1)) {
-      float sum = 0;
-      ForEachElement<kBlocks>([&](Element e) { sum += e.of(d_scores); });
-      add(patch.diagonal(), sum);
+    if (const int end = scoring_.template SharedBiasEnd<false, kBlocks>(patch)) {
+      float sums[4] = {};
+      ForEachElement<kBlocks>([&](Element e) { sums[e.slot] += e.of(d_scores); });
+      (end < 0 ? d_first_bias_ : d_last_bias_) += sums[0] + sums[1] + sums[2] + sums[3];
     } else {
       const int corner = __shfl_sync(~0u, patch.diagonal(), 0);
       SumDiagonals(d_scores, [&](int diagonal, float sum) { add(corner + diagonal, sum); });
@@ -183,11 +191,11 @@ class GradientsByQuery {
   FragmentScoring<kIsPlain> scoring_;
   int head_;
   bool records_;
+  ForwardState forward_[2];
   QueryState states_[2];
   float d_score_sums_[2] = {};  // this thread's share, as are the next three
   SlopeTerm slope_terms_[2];
   float d_first_bias_ = 0, d_last_bias_ = 0;
-  Fragment<kBlocks> cap_derivatives_;
 };
 
 // For the queries of one head, kRows to a step. The weights are not yet multiplied by the dropout's boost.
@@ -200,60 +208,46 @@ class GradientsByKey {
   __device__ GradientsByKey(const AttentionBackward& op, int head, int first_key)
       : op_(op), scoring_(op.variant, head), first_key_(first_key) {}
 
-  __device__ Survivors<kRows / 8> Draw(const States& states) const {
-    Survivors<kRows / 8> survivors;
-    if (kIsPlain || !op_.dropout) return survivors;
-    survivors.Draw([&](Element e) {
-      return op_.dropout.Keeps(__float_as_uint(states(op_.kSeed, 0, e)), first_key_ + FragmentRow(e.half()));
-    });
-    return survivors;
-  }
-
-  // Both may take a part of the step's columns, from `column` on.
-  template <int kBlocks>
-  __device__ void Weigh(Fragment<kBlocks>& scores, Patch patch, const States& states, int column,
-                        Fragment<kBlocks>& cap_derivatives) const {
-    patch.first += column;
-    scoring_.template Apply<true>(scores, patch, cap_derivatives);
-    Mask(scores, patch, op_.variant.window.Mirrored());
-    ForEachElement<kBlocks>([&](Element e) {
-      e.of(scores) = Exp2(fmaf(e.of(scores), scoring_.to_base2(), -states(op_.kLogSumExp, column, e)));
-    });
-  }
-
-  template <int kBlocks>
-  __device__ void Differentiate(Fragment<kBlocks>& weights, Fragment<kBlocks>& d_scores, const States& states,
-                                int column, const Survivors<kRows / 8>& survivors, const Fragment<kBlocks>& cap_derivatives) const {
-    if (!kIsPlain && op_.dropout) {
-      ForEachElement<kBlocks>([&](Element e) {
-        const float probability = e.of(weights);
-        e.of(weights) = survivors[{column / 8 + e.block, e.slot}] ? probability : 0;
-        e.of(d_scores) =
-            e.of(weights) * e.of(d_scores) * op_.dropout.boost - probability * states(op_.kDelta, column, e);
-      });
-    } else {
-      ForEachElement<kBlocks>(
-          [&](Element e) { e.of(d_scores) = e.of(weights) * (e.of(d_scores) - states(op_.kDelta, column, e)); });
-    }
-    if (scoring_.is_capped()) ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) *= e.of(cap_derivatives); });
-  }
-
-  // Both of those and the rounding, in parts that are small enough for the registers that the sums leave.
+  // From the products k . q and v . d_out, which are both used up. The general form goes in parts that are
+  // small enough for the registers that the sums leave.
   template <class T>
-  __device__ void Step(Factors<kRows / 8>& weights, Factors<kRows / 8>& d_scores, Fragment<kRows / 8>& products,
-                       Fragment<kRows / 8>& d_weights, const Patch& patch, const States& states, const Survivors<kRows / 8>& survivors) const {
-    constexpr int kPart = kRows < 32 ? kRows / 8 : 4;
+  __device__ void Step(Factors<kRows / 8>& rounded_weights, Factors<kRows / 8>& rounded_d_scores, Fragment<kRows / 8>& weights,
+                       Fragment<kRows / 8>& d_scores, const Patch& patch, const States& states) const {
+    constexpr int kPart = kIsPlain || kRows < 32 ? kRows / 8 : 4;
 #pragma unroll
     for (int block = 0; block < kRows / 8; block += kPart) {
-      Fragment<kPart> cap_derivatives;
-      Weigh(Part<kPart>(products, block), patch, states, 8 * block, cap_derivatives);
-      Differentiate(Part<kPart>(products, block), Part<kPart>(d_weights, block), states, 8 * block, survivors, cap_derivatives);
-      Round<T>(Part<kPart / 2>(weights, block / 2), Part<kPart>(products, block));
-      Round<T>(Part<kPart / 2>(d_scores, block / 2), Part<kPart>(d_weights, block));
+      Differentiate(Part<kPart>(weights, block), Part<kPart>(d_scores, block), patch, states, 8 * block);
+      Round<T>(Part<kPart / 2>(rounded_weights, block / 2), Part<kPart>(weights, block));
+      Round<T>(Part<kPart / 2>(rounded_d_scores, block / 2), Part<kPart>(d_scores, block));
     }
   }
 
  private:
+  // For the step's columns from `column` on.
+  template <int kBlocks>
+  __device__ void Differentiate(Fragment<kBlocks>& weights, Fragment<kBlocks>& d_scores, Patch patch, const States& states,
+                                int column) const {
+    patch.first += column;
+    Fragment<kBlocks> cap_derivatives;
+    const float shift = scoring_.template Apply<true>(weights, patch, cap_derivatives);
+    Mask(weights, patch, op_.variant.window.Mirrored());
+    DispatchDropout<kIsPlain>(op_.dropout, [&](auto drops) {
+      ForEachElement<kBlocks>([&](Element e) {
+        const float log_sum_exp = states(op_.kLogSumExp, column, e), delta = states(op_.kDelta, column, e);
+        const float offset = kIsPlain ? -log_sum_exp : shift - log_sum_exp;
+        const float probability = e.of(weights) = Exp2(fmaf(e.of(weights), scoring_.to_base2(), offset));
+        if constexpr (drops) {
+          const uint32_t seed = __float_as_uint(states(op_.kSeed, column, e));
+          if (!op_.dropout.Keeps(seed, first_key_ + FragmentRow(e.half()))) e.of(weights) = 0;
+          e.of(d_scores) = e.of(weights) * e.of(d_scores) * op_.dropout.boost - probability * delta;
+        } else {
+          e.of(d_scores) = probability * (e.of(d_scores) - delta);
+        }
+      });
+    });
+    if (scoring_.is_capped()) ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) *= e.of(cap_derivatives); });
+  }
+
   const AttentionBackward& op_;
   FragmentScoring<kIsPlain> scoring_;
   int first_key_;
