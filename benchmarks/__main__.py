@@ -16,7 +16,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--skip", action="append", default=[], metavar="GLOB", help="leave these rows out; may be repeated")
     add("--strong", action="store_true", help="only our side and the peers that compare.py insists on")
     add("--no-torch", action="store_true", help="only the rows written in JAX")
-    add("--kernels", action="store_true", help="also give the device time of each kernel in the rows */jax_ops")
+    add("--kernels", action="store_true", help="also give the device time of each kernel in our rows")
     add("--list", action="store_true", help="print the chosen names and stop")
     add("--smoke", action="store_true", help="tiny sizes on the CPU, to see that the code runs")
     add("-o", "--output", metavar="FILE", help="also append the lines to this file")

@@ -69,6 +69,7 @@ def op_timer(
     shared: Sequence[Any] = (),
     donate: Mapping[int, int] | None = None,
     twin: Callable[..., Any] | None = None,
+    twin_covers: Callable[[Any], Any] = lambda result: result,
     tolerance: float = 2**-6,
     calls: int | None = None,
     facts: Mapping[str, Any] | None = None,
@@ -80,10 +81,12 @@ def op_timer(
         shared: Arguments that every call reads, such as weights.
         donate: The arguments that results are written into, as `{argument position: result position}`.
         twin: What the result must equal, to within `tolerance` times its largest value.
+        twin_covers: Picks the part of the result that `twin` computes, where the whole would be too large for it.
         calls: How many calls the program holds. Give a small number for an op that is slow to compile.
     """
     donate, args = donate or {}, make_args()
-    checked = _check(jax.jit(function)(*args, *shared), twin, (*args, *shared), tolerance) if twin else {}
+    covered = jax.jit(lambda *arguments: twin_covers(function(*arguments)))
+    checked = _check(covered(*args, *shared), twin, (*args, *shared), tolerance) if twin else {}
     calls = calls or calls_in_a_run(_nbytes((args, shared, jax.eval_shape(function, *args, *shared))))
     sets = min(calls, input_sets(_nbytes(args)))
     program = jax.jit(functools.partial(_many_calls, function, donate), donate_argnums=0)

@@ -37,6 +37,11 @@ class Address:
         return self.name.rpartition("/")[2]
 
     @property
+    def is_ours(self) -> bool:
+        """Whether the row runs our kernels, plain or with a variant."""
+        return self.who.startswith("jax_ops") and self.who != "jax_ops-reference"
+
+    @property
     def is_torch(self) -> bool:
         return self.module.endswith("_torch")
 
@@ -60,8 +65,10 @@ def _globs(patterns: Iterable[str]) -> list[str]:
     """Target groups become their cases, and braces their alternatives."""
     globs: list[str] = []
     for pattern in patterns:
-        for member in [f"{case}/*" for case in compare.TARGETS.get(pattern, ())] or [pattern]:
-            globs += compare.expand(member)
+        if pattern in compare.TARGETS:
+            globs += [f"{case}/*" for case in compare.cases_of(pattern)]
+        else:
+            globs += compare.expand(pattern)
     return globs
 
 
@@ -71,7 +78,7 @@ def select(addresses: Sequence[Address], patterns: Sequence[str], skip: Sequence
     by_case: dict[str, list[Address]] = {}
     for address in addresses:
         matches = lambda globs, name=address.name: any(fnmatchcase(name, glob) for glob in globs)
-        is_weak = address.who not in compare.needed(address.case)
+        is_weak = not address.is_ours and address.who not in compare.needed(address.case)
         if matches(wanted) and not matches(unwanted) and not (strong and is_weak):
             by_case.setdefault(address.case, []).append(address)
     return [address for sides in sorted(by_case.values(), key=_turn) for address in sides]

@@ -66,7 +66,7 @@ def _serve(pipe: Connection, kernels: bool) -> None:
                 timers[address] = address.row().prepare()
                 result = {"prepare_s": round(time.perf_counter() - start, 1)}
             else:
-                result = _measure(timers.pop(address), kernels and address.who == "jax_ops")
+                result = _measure(timers.pop(address), kernels and address.is_ours)
                 result["measure_s"] = round(time.perf_counter() - start, 1)
         except Exception as error:
             traceback.print_exc(limit=-4)

@@ -28,8 +28,29 @@ def test_a_smoke_run_times_and_checks_our_side(tmp_path):
 
 def test_every_target_has_our_row():
     ours = {address.case for address in rows.discover(torch=False) if address.who == "jax_ops"}
-    targets = {case for group in compare.TARGETS.values() for pattern in group for case in compare.expand(pattern)}
-    assert targets <= ours
+    assert {case for group in compare.TARGETS for case in compare.cases_of(group)} <= ours
+
+
+def test_the_attention_targets_are_judged_from_the_rows_that_exist(tmp_path, capsys):
+    chosen = rows.select(rows.discover(torch=False), ["attention"], [], strong=True)
+    times = {address.name: 100 if address.is_ours else 300 for address in chosen}
+    times |= {f"{address.case}/flash": 300 for address in chosen}
+
+    def shortfalls(changes):
+        lines = [json.dumps({"name": name, "us": us}) for name, us in (times | changes).items() if us]
+        (tmp_path / "results").write_text("\n".join(lines))
+        status = compare.main(tmp_path / "results", "attention")
+        short = [line.split()[1].rstrip(":") for line in capsys.readouterr().out.splitlines() if "SHORT" in line]
+        assert status == bool(short)
+        return short
+
+    case = "attention/texts-d96/forward"
+    sinks, segments = f"{case}/jax_ops-sinks", f"{case}/jax_ops-segments"
+    assert shortfalls({sinks: 125, segments: 110}) == []
+    assert shortfalls({sinks: 126, segments: 111}) == [sinks, segments]
+    assert shortfalls({sinks: None}) == [sinks]
+    assert shortfalls({f"{case}/jax-padded-cudnn": None}) == [case]
+    assert shortfalls({f"{case}/flash": 139}) == [case]
 
 
 def test_rows_that_fail_or_crash_do_not_stop_the_others():
