@@ -7,6 +7,7 @@ nor a tokenizer, and starts no backend.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jax_ops._core.export import export_exemptions
 from jax_ops.ops.alibi import alibi_slopes, ref_set_alibi_mask_value, set_alibi_mask_value
 from jax_ops.ops.attention import (
     ref_varlen_attention,
@@ -118,6 +119,7 @@ __all__ = [
     "cat_direct_batch",
     "compact_inputs",
     "decode_attention",
+    "export_exemptions",
     "find_context_dups",
     "gpt_embedding",
     "gpt_soft_prompt_embedding",

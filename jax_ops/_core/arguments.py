@@ -26,6 +26,11 @@ def as_index(value: Any) -> Any:
 
 def as_operand(op_name: str, term: Term, value: Any) -> Any:
     def as_array(array: Any) -> Any:
+        if isinstance(array, jax.core.Tracer) and any(map(jax.export.is_symbolic_dim, array.shape)):
+            raise TypeError(
+                f"{op_name}: {term.name} has the symbolic shape {array.shape}, but kernels are chosen by size;"
+                " export each shape as a program of its own"
+            )
         if array is None or (isinstance(array, _ARRAYS) and term.kind != "Index"):
             return array
         converted = as_index(array) if term.kind == "Index" else np.asarray(array)

@@ -77,4 +77,8 @@ class Call:
         return jax.tree.leaves(function(*self.operands(arrays), **self.attrs))
 
     def bind(self, *arrays: jax.Array) -> list[jax.Array]:
-        return self.op.primitive.bind(*arrays, call=self)
+        meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+        meshes = [mesh for mesh in meshes if not mesh.empty]
+        may_be_auto = not meshes or any(mesh.auto_axes for mesh in meshes)
+        primitive = self.op.primitive if may_be_auto else self.op.primitive_without_devices
+        return primitive.bind(*arrays, call=self)

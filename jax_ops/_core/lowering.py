@@ -20,11 +20,12 @@ from jax_ops._core.call import Call
 from jax_ops._core.signature import Problem
 
 
-def register(primitive: Primitive) -> None:
+def register(primitive: Primitive, *, needs_devices: bool) -> None:
     for platform in ("cpu", "cuda", None):
         mlir.register_lowering(primitive, functools.partial(_lower, platform or "this platform"), platform=platform)
     # custom_partitioning inside a lowering needs the devices; JAX's cuDNN attention asks for them this way too.
-    prim_requires_devices_during_lowering.add(primitive)
+    if needs_devices:
+        prim_requires_devices_during_lowering.add(primitive)
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
@@ -32,10 +33,16 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: C
     problem = dataclasses.replace(call.problem(ctx.avals_in), gpu=gpu)
     function: Any = call.unfused if call.op.unfused else call.reference
     if call.loops or _takes_kernel(call, problem, platform):
-        kernel = (
+        function = (
             functools.partial(mapping.loop, call) if call.loops else functools.partial(_custom_call, call, platform)
         )
-        function = sharding.partitioned(kernel, call, problem, ctx.module_context.axis_context)
+        if call.independent and sharding.has_auto_axes(ctx.module_context.axis_context):
+            if ctx.module_context.lowering_parameters.for_export:
+                raise NotImplementedError(
+                    f"{call.op.label}: jax.export cannot serialise a kernel that is sharded over Auto mesh axes;"
+                    " make the axes Explicit, or call it inside shard_map"
+                )
+            function = sharding.partitioned(function, call, problem)
     return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 

@@ -63,13 +63,10 @@ class Op:
         self.unfused, self.prepare = unfused, prepare
         self.vjp: derivatives.Vjp | None = None
 
-        self.primitive = Primitive(name)
-        self.primitive.multiple_results = True
-        self.primitive.def_impl(functools.partial(xla.apply_primitive, self.primitive))
-        self.primitive.def_abstract_eval(sharding.result_types)
-        batching.primitive_batchers[self.primitive] = mapping.batch
-        ad.primitive_jvps[self.primitive] = derivatives.jvp
-        lowering.register(self.primitive)
+        # Dividing a call over Auto axes takes the devices, but JAX will not lower a primitive that asks for them on an
+        # abstract mesh, as `jax.export` does. So a mesh without Auto axes gets a primitive that does not ask.
+        self.primitive = _primitive(name, needs_devices=True)
+        self.primitive_without_devices = _primitive(name, needs_devices=False)
 
     def define_vjp(self, backward: Callable[..., Sequence[Any]], forward: Callable[..., Any] | None = None) -> None:
         """Gives reverse mode a kernel of its own. Forward mode keeps using the reference.
@@ -103,6 +100,17 @@ class Op:
         for fault in faults:  # outside the jit, where an eager call has them concrete
             values.report(self.label, fault)
         return results
+
+
+def _primitive(name: str, *, needs_devices: bool) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(sharding.result_types)
+    batching.primitive_batchers[primitive] = mapping.batch
+    ad.primitive_jvps[primitive] = derivatives.jvp
+    lowering.register(primitive, needs_devices=needs_devices)
+    return primitive
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

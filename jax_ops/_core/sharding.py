@@ -43,11 +43,15 @@ def apply(function: Function, call: Call, problem: Problem, arrays: Sequence[jax
     return jax.shard_map(local, mesh=mesh, in_specs=plan.operands, out_specs=plan.results, axis_names=explicit)(*arrays)
 
 
-def partitioned(kernel: Function, call: Call, problem: Problem, context: Any) -> Function:
-    """`kernel`, with the rule by which the compiler divides it over the Auto axes."""
+def has_auto_axes(context: Any) -> bool:
+    """Whether the program that is being lowered leaves its division over several devices to the compiler."""
     # custom_partitioning cannot read the shardings inside a partly manual shard_map; the compiler gathers there.
-    if not call.independent or getattr(context, "abstract_mesh", None) is None or context.num_devices == 1:
-        return kernel
+    mesh = getattr(context, "abstract_mesh", None)
+    return mesh is not None and bool(mesh.auto_axes) and context.num_devices > 1
+
+
+def partitioned(kernel: Function, call: Call, problem: Problem) -> Function:
+    """`kernel`, with the rule by which the compiler divides it over the Auto axes."""
 
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
         plan = _plan(call, problem, mesh, [operand.sharding.spec for operand in operands])

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core.arguments import as_index, as_static
+from jax_ops._core.export import serializable
 from jax_ops.ops.many_arrays import concatenate_many, split_many
 
 
+@serializable
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ragged:
