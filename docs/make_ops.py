@@ -13,7 +13,7 @@ PAGE = Path(__file__).with_name("ops.md")
 FAMILIES = {
     "BERT": ["norm", "linear", "logits"],
     "Ragged batches": ["packed", "nested_linear", "nested", "ragged"],
-    "Attention": ["attention.packed", "cache", "decode"],
+    "Attention": ["attention.padded", "attention.flax_layers", "attention.packed", "cache", "decode"],
     "Lists of arrays": ["lists"],
     "GPT decoding": ["gpt_embedding", "gpt_masks", "gpt_layout", "contexts", "gpt_settings"],
     "ALiBi": ["alibi"],
@@ -40,9 +40,9 @@ INTRODUCTION = """\
 <!-- Written by `python -m docs.make_ops`. Edit that script or the docstrings. -->
 # The ops
 
-The ops run on JAX primitives, each with a CUDA kernel, a CPU kernel and a twin in plain jnp. Three are plain functions,
-with neither kernel nor twin: `alibi_slopes`, `optional_arg` and `seq_limit_len`. `examples/` has a short program for
-each family, and [adding-an-op.md](adding-an-op.md) shows how one is made.
+The ops run on JAX primitives, each with a CUDA kernel, a CPU kernel and a twin in plain jnp. Four are plain functions,
+with no kernel or twin of their own: `alibi_slopes`, `flax_attention`, `optional_arg` and `seq_limit_len`. `examples/` has
+a short program for each family, and [adding-an-op.md](adding-an-op.md) shows how one is made.
 
 ```python
 import jax

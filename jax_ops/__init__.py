@@ -15,6 +15,8 @@ from jax_ops.ops.attention import (
     varlen_attention,
     varlen_attention_qkv,
 )
+from jax_ops.ops.attention.flax_layers import Segments, flax_attention
+from jax_ops.ops.attention.padded import dot_product_attention, ref_dot_product_attention
 from jax_ops.ops.cache import kv_append, ref_kv_append
 from jax_ops.ops.contexts import (
     compact_inputs,
@@ -107,6 +109,7 @@ __all__ = [
     "Classification",
     "Generation",
     "Ragged",
+    "Segments",
     "alibi_slopes",
     "attention_batch",
     "batch_offsets",
@@ -119,8 +122,10 @@ __all__ = [
     "cat_direct_batch",
     "compact_inputs",
     "decode_attention",
+    "dot_product_attention",
     "export_exemptions",
     "find_context_dups",
+    "flax_attention",
     "gpt_embedding",
     "gpt_soft_prompt_embedding",
     "jagged_to_padded_dense",
@@ -150,6 +155,7 @@ __all__ = [
     "ref_cat_direct_batch",
     "ref_compact_inputs",
     "ref_decode_attention",
+    "ref_dot_product_attention",
     "ref_find_context_dups",
     "ref_gpt_embedding",
     "ref_gpt_soft_prompt_embedding",

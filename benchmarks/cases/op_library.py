@@ -117,6 +117,8 @@ def attention_cases() -> Iterator[Case]:
     yield attention("varlen_attention", separate, {"max_seq_len_q": MAX_LEN})
     fused = lambda: [rand(TOKENS, 3 * heads, 64), offsets(LENGTHS)]
     yield attention("varlen_attention_qkv", fused, {"max_seq_len": MAX_LEN})
+    padded = lambda: [rand(len(LENGTHS), MAX_LEN, heads, 64) for _ in range(3)]
+    yield attention("dot_product_attention", padded, {"is_causal": True})
     cache = lambda: rand(len(cached), capacity, groups, HEAD)
     yield Case(
         "kv_append",

@@ -20,7 +20,7 @@ from tests.ops.spec import is_float
 PLATFORM = "cuda" if jax.default_backend() == "gpu" else "cpu"
 # XLA may skip the 16-bit roundings between fused steps, which plain jnp in that type makes.
 EVERY_ROUNDING = {"xla_allow_excess_precision": False}
-WITHOUT_TWIN = {"alibi_slopes", "optional_arg", "seq_limit_len"}
+WITHOUT_TWIN = {"alibi_slopes", "flax_attention", "optional_arg", "seq_limit_len"}
 
 
 def table(rows_of):

@@ -1,0 +1,151 @@
+"""`dot_product_attention` as Flax's attention layers call it. Nothing here needs Flax itself."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_ops._core.arguments import as_static
+from jax_ops._core.export import serializable
+from jax_ops.ops.attention.padded import dot_product_attention
+
+
+@serializable
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class Segments:
+    """The `mask` of a Flax layer that uses `flax_attention`, for documents packed into rows. A pytree.
+
+    Attributes:
+        ids: Integers `[..., S]`. A token sees its own run of equal ids. Id 0 is padding, wherever it stands.
+        causal: Whether a token sees only itself and those before it. It is static.
+    """
+
+    ids: jax.Array
+    causal: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "causal", bool(as_static("Segments", "causal", self.causal)))
+
+    @property
+    def ndim(self) -> NoReturn:
+        """Raises. Flax asks for it to combine masks, as it does with `decode=True`, and those must be dense."""
+        raise AttributeError(
+            "Segments is not an array, so Flax cannot combine it with other masks, as it does with decode=True;"
+            " pass a dense mask or None there"
+        )
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[jax.tree_util.GetAttrKey, jax.Array]], bool]:
+        return [(jax.tree_util.GetAttrKey("ids"), self.ids)], self.causal
+
+    @classmethod
+    def tree_unflatten(cls, causal: bool, leaves: Sequence[jax.Array]) -> Self:
+        return cls(leaves[0], causal)
+
+
+def _one_batch_axis(name: str, x: jax.Array, batch_shape: tuple[int, ...], rank: int) -> jax.Array:
+    """`x`, whose axes before the last `rank` are the batch's, with those merged."""
+    shape = np.shape(x)
+    if len(shape) < rank or shape[:-rank] != batch_shape:
+        raise ValueError(
+            f"flax_attention: {name} must have the queries' batch axes {batch_shape} and {rank} more, got {shape}"
+        )
+    return x if len(batch_shape) == 1 else np.reshape(x, (math.prod(batch_shape), *shape[-rank:]))  # type: ignore[return-value]
+
+
+def _dense_on_one_batch_axis(name: str, dense: jax.Array, batch_shape: tuple[int, ...]) -> jax.Array:
+    shape = np.shape(dense)
+    if len(shape) <= 3 or len(batch_shape) == 1:
+        return dense
+    try:
+        dense = jnp.broadcast_to(dense, (*batch_shape, *shape[-3:]))
+    except ValueError:
+        raise ValueError(
+            f"flax_attention: {name} must broadcast to [..., H, S, Sk] with the batch axes {batch_shape}, got {shape}"
+        ) from None
+    return _one_batch_axis(name, dense, batch_shape, 3)
+
+
+def flax_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None = None,
+    mask: jax.Array | Segments | None = None,
+    *,
+    broadcast_dropout: bool = True,
+    dropout_rng: jax.Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    force_fp32_for_softmax: bool = False,
+    is_causal: bool = False,
+    module: object = None,
+    qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
+    attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+    **keywords: Any,
+) -> jax.Array:
+    """The `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
+
+    Computes `softmax(query @ key.T / sqrt(D)) @ value` for each head with `dot_product_attention`, for
+    `query[..., S, H, D]` and `key, value[..., Sk, G, D]`. Without dropout the numbers are Flax's own, except that a
+    query which sees no key gives zeros, where Flax gives the mean of the values. The layer passes these arguments.
+
+    Args:
+        mask: `None`, `Segments`, or a dense mask that broadcasts to `[..., H, S, Sk]`. A dense one takes the twin, and
+            so does `decode=True`, for which the layer makes one.
+        dropout_rng: Decides the dropout mask, which is not the one that Flax would draw. `dropout_rate`,
+            `broadcast_dropout` and `deterministic` mean what they do there.
+        dtype: The type to compute in. By default, the common type of `query`, `key` and `value`.
+        precision: Changes nothing, and nor does `force_fp32_for_softmax`: sums and softmax always run in full float32.
+        module: Must be `None`. With `sow_weights=True` it is an error, as the weights are never stored.
+        qk_attn_weights_einsum: Must be `None`, like `attn_weights_value_einsum`: the products are the kernel's.
+        keywords: Those of `dot_product_attention`, given with `functools.partial(flax_attention, softcap=30.0)`.
+
+    Returns:
+        `[..., S, H, D]`, of type `dtype`.
+    """
+    if module is not None:
+        raise NotImplementedError(
+            "flax_attention: sow_weights=True needs the attention weights, which the kernels never store;"
+            " use Flax's own attention_fn to look at them"
+        )
+    if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
+        raise NotImplementedError(
+            "flax_attention: the kernels make their own products, so they cannot use qk_attn_weights_einsum_cls or"
+            " attn_weights_value_einsum_cls"
+        )
+    if deterministic:
+        dropout_rate = 0.0
+    if dropout_rate and dropout_rng is None:
+        raise ValueError(f"flax_attention: dropout_rate = {dropout_rate} needs a dropout_rng, or deterministic=True")
+
+    batch_shape = np.shape(query)[:-3]
+    dtype = jnp.result_type(query, key, value) if dtype is None else dtype
+    projections = {"query": query, "key": key, "value": value}
+    q, k, v = (_one_batch_axis(name, jnp.asarray(x, dtype), batch_shape, 3) for name, x in projections.items())
+    dense_mask = None
+    if isinstance(mask, Segments):
+        keywords["segment_ids"] = _one_batch_axis("Segments.ids", mask.ids, batch_shape, 1)
+        is_causal = is_causal or mask.causal
+    elif mask is not None:  # Flax's own masks are floats
+        dense_mask = _dense_on_one_batch_axis("mask", jnp.asarray(mask, bool), batch_shape)
+    out = dot_product_attention(
+        q,
+        k,
+        v,
+        None if bias is None else _dense_on_one_batch_axis("bias", bias, batch_shape),
+        dense_mask,
+        is_causal=is_causal,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        **keywords,
+    )
+    return out.reshape(np.shape(query))
