@@ -41,8 +41,8 @@ INTRODUCTION = """\
 # The ops
 
 The ops run on JAX primitives, each with a CUDA kernel, a CPU kernel and a twin in plain jnp. Four are plain functions,
-with no kernel or twin of their own: `alibi_slopes`, `flax_attention`, `optional_arg` and `seq_limit_len`. `examples/` has
-a short program for each family, and [adding-an-op.md](adding-an-op.md) shows how one is made.
+with neither kernel nor twin: `alibi_slopes`, `flax_attention`, `optional_arg` and `seq_limit_len`. `examples/` has a
+short program for each family, and [adding-an-op.md](adding-an-op.md) shows how one is made.
 
 ```python
 import jax
@@ -80,6 +80,7 @@ traced, so changing them never recompiles.
   lengths. Results and gradients there are zero unless stated. Empty sequences and empty batches are valid.
 - **Transformations.** Every op works under `jit`, `vmap`, `jvp` and `grad`. A row-wise op stays sharded on its rows,
   forward and backward, and works in `shard_map`.
+- **Export.** A function that calls ops survives `jax.export` and its serialisation: see [export.md](export.md).
 """
 
 
@@ -110,7 +111,7 @@ def entry(member: Any) -> Iterator[str]:
         for name, part in vars(member).items():
             if isinstance(part, property):
                 lines.append(f"- `{name}`: {part.__doc__}")
-            elif not name.startswith(("_", "tree_")):
+            elif not name.startswith(("_", "tree_")) and callable(getattr(member, name)):
                 lines.append(f"- {call(name, getattr(member, name))}: {part.__doc__}")
         yield "\n".join(lines)
 

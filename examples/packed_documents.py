@@ -20,7 +20,9 @@ VOCABULARY, WIDTH, HEADS, LONGEST = 16, 64, 2, 24
 class Block(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.attention_norm, self.mlp_norm = nnx.LayerNorm(WIDTH, rngs=rngs), nnx.LayerNorm(WIDTH, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(HEADS, WIDTH, decode=False, attention_fn=jax_ops.flax_attention, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(
+            HEADS, WIDTH, decode=False, attention_fn=jax_ops.flax_attention, rngs=rngs
+        )
         self.up, self.down = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs), nnx.Linear(4 * WIDTH, WIDTH, rngs=rngs)
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array) -> jax.Array:

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 from jax_ops._core.export import export_exemptions
 from jax_ops.ops.alibi import alibi_slopes, ref_set_alibi_mask_value, set_alibi_mask_value
 from jax_ops.ops.attention import (
+    Segments,
+    dot_product_attention,
+    flax_attention,
+    ref_dot_product_attention,
     ref_varlen_attention,
     ref_varlen_attention_qkv,
     varlen_attention,
     varlen_attention_qkv,
 )
-from jax_ops.ops.attention.flax_layers import Segments, flax_attention
-from jax_ops.ops.attention.padded import dot_product_attention, ref_dot_product_attention
 from jax_ops.ops.cache import kv_append, ref_kv_append
 from jax_ops.ops.contexts import (
     compact_inputs,

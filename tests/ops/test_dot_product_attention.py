@@ -15,8 +15,9 @@ import jax_ops
 from jax_ops._core import extension, slow_path
 from tests.core.test_sharding import MOVES_DATA
 from tests.core.test_transformations import assert_trees_close, mesh_of
-from tests.ops.cases.padded_attention import padded_oracle, runs
-from tests.ops.spec import Draw
+from tests.ops.cases.padded_attention import DROPOUT, EVERY_VARIANT, LONG_RUNS, padded, padded_oracle, runs
+from tests.ops.spec import Draw, is_float
+from tests.ops.test_contract import assert_close
 
 d = Draw("float32", "dot_product_attention")
 Q, K, V = d.floats(2, 7, 4, 16), d.floats(2, 9, 2, 16), d.floats(2, 9, 2, 16)
@@ -65,13 +66,42 @@ def test_equals_jax_nn(case):
     assert_trees_close(results, expected)
 
 
+@pytest.mark.parametrize("size, dtype", [(128, "bfloat16"), (36, "bfloat16"), (32, "float32")])
+def test_every_variant_on_long_segments_cut_by_lengths(size, dtype):
+    """The sizes take Hopper to each of its three kinds of kernel. The contract holds the twin to finite differences."""
+    layout = {"ids": LONG_RUNS, "lengths_q": [200, 300, 9, 257], "lengths_k": [300, 134, 0, 190]}
+    case = padded((4, 300, 2, size), 1, local_window_size=(140, 5), **layout, **EVERY_VARIANT, **DROPOUT)
+    draw = Draw(dtype, "every variant")
+    args = case(draw)
+    floats, cotangents = [x for x in args.arrays if is_float(x)], (draw.floats(4, 300, 2, size), draw.floats(4, 300, 2))
+
+    def apply(function, floats, **how):
+        floats = iter(floats)
+        return args.apply(function, [next(floats) if is_float(x) else x for x in args.arrays], **how)
+
+    @functools.partial(jax.jit, static_argnames="implementation")
+    def differentiate(floats, implementation):
+        attend = functools.partial(apply, jax_ops.dot_product_attention, implementation=implementation)
+        (out, lse), pull_back = jax.vjp(attend, floats)
+        return out, lse, *pull_back((cotangents[0].astype(out.dtype), cotangents[1].astype(lse.dtype)))[0]
+
+    with np.errstate(all="ignore"):
+        expected = apply(padded_oracle, [x.astype(np.float64) for x in floats])
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected += differentiate([x.astype(np.float32) for x in floats], "reference")[2:]
+    tolerance = 2e-5 if dtype == "float32" else 2 * float(jnp.finfo(dtype).eps)
+    assert_close(differentiate(floats, "kernel"), expected, tolerance)
+
+
 def test_a_residual_has_the_queries_type_and_an_lse_is_float32():
     q = Q.astype(jnp.bfloat16)
     second = lambda **how: jax.eval_shape(functools.partial(jax_ops.dot_product_attention, **how), q, q, q)[1]
     assert (second(return_residual=True).dtype, second(return_lse=True).dtype) == (jnp.bfloat16, jnp.float32)
 
 
-@pytest.mark.parametrize("ids", [np.int64([2**40, 2**40, 2**41, 0, 2**32, 2**32, 2**40]), np.uint32([9, 9, 8, 0, 7, 7, 9]) << 28])
+@pytest.mark.parametrize(
+    "ids", [np.int64([2**40, 2**40, 2**41, 0, 2**32, 2**32, 2**40]), np.uint32([9, 9, 8, 0, 7, 7, 9]) << 28]
+)
 def test_wide_ids_keep_their_runs(ids):
     attend = functools.partial(jax_ops.dot_product_attention, Q[0], Q[1], Q[1], implementation="kernel")
     np.testing.assert_array_equal(attend(segment_ids=ids), attend(segment_ids=[1, 1, 2, 0, 3, 3, 1]))
@@ -85,7 +115,9 @@ def test_nan_stays_in_its_segment(implementation, dtype):
     clean = [Draw(dtype, name).floats(1, 150, 2, 64) for name in "qkv"]
     spoiled = [x.copy() for x in clean]
     spoiled[0][ids == 2], spoiled[1][ids == 4], spoiled[2][ids == 6] = np.nan, np.nan, np.inf
-    attend = with_gradients(functools.partial(jax_ops.dot_product_attention, segment_ids=ids, implementation=implementation))
+    attend = with_gradients(
+        functools.partial(jax_ops.dot_product_attention, segment_ids=ids, implementation=implementation)
+    )
     results, expected = (list(map(np.float32, jax.tree.leaves(attend(*arrays)))) for arrays in (spoiled, clean))
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_array_equal(result[ids % 2 == 1], wanted[ids % 2 == 1])
@@ -147,7 +179,8 @@ def test_gradients_stay_sharded_and_tables_are_summed_once(sharded, axis_type):
     mesh = mesh_of(*[axis_type] * (2 if batch and heads else 1))
     floats = [(d.floats(4, 6, count, 8), P(batch, None, heads)) for count in (8, 4, 4)]
     floats += [(d.floats(*shape), P(heads)) for shape in [(8,), (8, 3), (8,)]]
-    layout = {"segment_ids": np.sort(d.ints(3, 4, 6)), "key_value_seq_lengths": np.int32([6, 5, 4, 6])}
+    ids = np.sort(d.ints(3, 4, 6)).astype(np.uint32)  # which are numbered anew, to fit int32
+    layout = {"segment_ids": ids, "key_value_seq_lengths": np.int32([6, 5, 4, 6])}
     if "dense" in sharded:
         layout["mask"] = some_keys(4, 1, 6, 6)
 

@@ -92,6 +92,17 @@ def test_decoding_takes_the_mask_that_the_layer_makes():
         layer(X[:, :1], mask=Segments(IDS))
 
 
+@pytest.mark.parametrize(
+    "name, value", {"local_window_size": 2, "alibi_slopes": d.floats(4), "relative_bias": d.floats(4, 3)}.items()
+)
+def test_decoding_refuses_variants_that_need_the_position(name, value):
+    attention_fn = functools.partial(flax_attention, **{name: value})
+    layer = nnx.MultiHeadAttention(4, 16, decode=True, rngs=nnx.Rngs(0), attention_fn=attention_fn)
+    layer.init_cache(X.shape)
+    with pytest.raises(NotImplementedError, match=f"{name} .* decode=True"):
+        layer(X[:, :1])
+
+
 @each_layer
 def test_dropout_follows_the_layer(make_layer):
     twins, key = np.stack([X[0], X[0]]), jax.random.key(1)
@@ -108,7 +119,8 @@ def test_dropout_follows_the_layer(make_layer):
 
 
 def test_variants_and_a_bias_pass_through():
-    q, bias, variant = d.floats(2, 9, 2, 8), d.floats(2, 9, 9), {"softcap": 1.0, "local_window_size": 2}
+    q, bias, variant = d.floats(2, 9, 2, 8), d.floats(2, 9, 9), {"scale": 0.7, "softcap": 1.0, "local_window_size": 2}
+    variant |= {"alibi_slopes": d.floats(2), "relative_bias": d.floats(2, 3), "sinks": d.floats(2)}
     assert_trees_close(flax_attention(q, q, q, bias, **variant), padded_oracle(q, q, q, bias, **variant))
     # linen passes only the arguments that it finds in the signature.
     windowed = linen_layer(attention_fn=functools.partial(flax_attention, local_window_size=(2, 0)))

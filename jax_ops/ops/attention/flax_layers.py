@@ -3,16 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_ops._core import Implementation
 from jax_ops._core.arguments import as_static
 from jax_ops._core.export import serializable
 from jax_ops.ops.attention.padded import dot_product_attention
+from jax_ops.ops.attention.variant import WindowSize
 
 
 @serializable
@@ -55,7 +57,7 @@ def _one_batch_axis(name: str, x: jax.Array, batch_shape: tuple[int, ...], rank:
         raise ValueError(
             f"flax_attention: {name} must have the queries' batch axes {batch_shape} and {rank} more, got {shape}"
         )
-    return x if len(batch_shape) == 1 else np.reshape(x, (math.prod(batch_shape), *shape[-rank:]))  # type: ignore[return-value]
+    return x if len(batch_shape) == 1 else x.reshape(math.prod(batch_shape), *shape[-rank:])
 
 
 def _dense_on_one_batch_axis(name: str, dense: jax.Array, batch_shape: tuple[int, ...]) -> jax.Array:
@@ -69,6 +71,16 @@ def _dense_on_one_batch_axis(name: str, dense: jax.Array, batch_shape: tuple[int
             f"flax_attention: {name} must broadcast to [..., H, S, Sk] with the batch axes {batch_shape}, got {shape}"
         ) from None
     return _one_batch_axis(name, dense, batch_shape, 3)
+
+
+def _refuse_positions(**variants: object) -> None:
+    """For a step of `decode=True`, whose query would otherwise be taken to stand at the first key."""
+    for name, variant in variants.items():
+        if variant is not None:
+            raise NotImplementedError(
+                f"flax_attention: {name} needs the query's position, which a layer with decode=True does not pass;"
+                " use decode_attention with a cache of your own"
+            )
 
 
 def flax_attention(
@@ -89,13 +101,23 @@ def flax_attention(
     module: object = None,
     qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
     attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
-    **keywords: Any,
+    scale: float | None = None,
+    local_window_size: WindowSize = None,
+    softcap: float | None = None,
+    alibi_slopes: jax.Array | None = None,
+    relative_bias: jax.Array | None = None,
+    sinks: jax.Array | None = None,
+    implementation: Implementation = None,
 ) -> jax.Array:
     """The `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     Computes `softmax(query @ key.T / sqrt(D)) @ value` for each head with `dot_product_attention`, for
     `query[..., S, H, D]` and `key, value[..., Sk, G, D]`. Without dropout the numbers are Flax's own, except that a
-    query which sees no key gives zeros, where Flax gives the mean of the values. The layer passes these arguments.
+    query which sees no key gives zeros, where Flax gives the mean of the values.
+
+    The layer passes the arguments before `scale`. The rest are those of `dot_product_attention`, and are set with
+    `functools.partial(flax_attention, softcap=30.0)`. With `decode=True` the layer does not tell the query's position,
+    so a window, ALiBi and a relative bias are errors there.
 
     Args:
         mask: `None`, `Segments`, or a dense mask that broadcasts to `[..., H, S, Sk]`. A dense one takes the twin, and
@@ -106,7 +128,6 @@ def flax_attention(
         precision: Changes nothing, and nor does `force_fp32_for_softmax`: sums and softmax always run in full float32.
         module: Must be `None`. With `sow_weights=True` it is an error, as the weights are never stored.
         qk_attn_weights_einsum: Must be `None`, like `attn_weights_value_einsum`: the products are the kernel's.
-        keywords: Those of `dot_product_attention`, given with `functools.partial(flax_attention, softcap=30.0)`.
 
     Returns:
         `[..., S, H, D]`, of type `dtype`.
@@ -130,22 +151,33 @@ def flax_attention(
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
     projections = {"query": query, "key": key, "value": value}
     q, k, v = (_one_batch_axis(name, jnp.asarray(x, dtype), batch_shape, 3) for name, x in projections.items())
-    dense_mask = None
+    segment_ids = dense_mask = None
     if isinstance(mask, Segments):
-        keywords["segment_ids"] = _one_batch_axis("Segments.ids", mask.ids, batch_shape, 1)
+        segment_ids = _one_batch_axis("Segments.ids", mask.ids, batch_shape, 1)
         is_causal = is_causal or mask.causal
     elif mask is not None:  # Flax's own masks are floats
         dense_mask = _dense_on_one_batch_axis("mask", jnp.asarray(mask, bool), batch_shape)
+        if q.shape[1] == 1 < k.shape[1]:
+            _refuse_positions(
+                local_window_size=local_window_size, alibi_slopes=alibi_slopes, relative_bias=relative_bias
+            )
     out = dot_product_attention(
         q,
         k,
         v,
         None if bias is None else _dense_on_one_batch_axis("bias", bias, batch_shape),
         dense_mask,
+        scale=scale,
         is_causal=is_causal,
+        segment_ids=segment_ids,
+        local_window_size=local_window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        relative_bias=relative_bias,
+        sinks=sinks,
         dropout_rate=dropout_rate,
         dropout_key=dropout_rng,
         broadcast_dropout=broadcast_dropout,
-        **keywords,
+        implementation=implementation,
     )
     return out.reshape(np.shape(query))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ _FORM = Form(
 _ATTENTION = Attention(_FORM, _faults)
 
 
-def _dense_reference(*operands: Operand, **attrs: Any) -> WithLse:
+def _dense_reference(*operands: Operand, **attrs: float) -> WithLse:
     *others, bias, mask = operands
     return _FORM.reference(*others, bias=bias, mask=mask, **attrs)
 
@@ -69,16 +69,18 @@ _DENSE = Op(
 
 def _batched(name: str, heads: jax.Array) -> jax.Array:
     if np.ndim(heads) not in (3, 4):
-        raise ValueError(f"{_NAME}: {name} must have shape [B, length, heads, D], with or without B, got {np.shape(heads)}")
+        raise ValueError(
+            f"{_NAME}: {name} must have shape [B, length, heads, D], with or without B, got {np.shape(heads)}"
+        )
     return heads if np.ndim(heads) == 4 else jnp.asarray(heads)[None]
 
 
 def _narrow_ids(ids: jax.Array) -> jax.Array:
     """Ids with the same runs that fit int32. Clipped like other indices, two large ones would become one segment."""
-    if ids.dtype.kind not in "iu" or np.can_cast(ids.dtype, np.int32) or not ids.ndim:
+    if ids.dtype.kind not in "iu" or np.can_cast(ids.dtype, np.int32) or ids.ndim != 2:
         return ids
-    changes = jnp.asarray(ids != ids.take(np.arange(ids.shape[-1]) - 1, axis=-1))
-    return jnp.where(ids == 0, 0, 1 + changes.cumsum(-1, dtype=jnp.int32))
+    starts_run = jnp.pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)], constant_values=True)
+    return jnp.where(ids == 0, 0, starts_run.cumsum(1, dtype=jnp.int32))
 
 
 def _checked_ids(segment_ids: jax.Array, queries: int, keys: int, is_batched: bool) -> jax.Array:
@@ -90,7 +92,9 @@ def _checked_ids(segment_ids: jax.Array, queries: int, keys: int, is_batched: bo
 
 def _for_each_score(name: str, dense: ArrayLike, scores_shape: tuple[int, ...]) -> jax.Array:
     shape = np.shape(dense)
-    if len(shape) > 4 or any(size not in (1, full) for size, full in zip(shape[::-1], scores_shape[::-1], strict=False)):
+    if len(shape) > 4 or any(
+        size not in (1, full) for size, full in zip(shape[::-1], scores_shape[::-1], strict=False)
+    ):
         raise ValueError(f"{_NAME}: {name} must broadcast to [B, H, S, Sk] = {scores_shape}, got {shape}")
     return jnp.broadcast_to(jnp.asarray(dense), scores_shape)
 

@@ -61,7 +61,9 @@ def _attend_entry(
 
     spoiled = _spoiled_queries(q, k, v, visible)
     q = finite(q * jnp.where(spoiled, jnp.nan, 1).astype(q.dtype)[..., None], real_q)
-    out, log_sum_exp = attend_densely(q, finite(k, real_k), finite(v, real_k), variant, ahead, visible, rows, places, bias)
+    out, log_sum_exp = attend_densely(
+        q, finite(k, real_k), finite(v, real_k), variant, ahead, visible, rows, places, bias
+    )
     out = jnp.where(spoiled[..., None], jnp.nan, out)
     log_sum_exp = jnp.where(spoiled, jnp.nan, log_sum_exp)
     return jnp.where(real_q[..., None], out, 0), jnp.where(real_q, log_sum_exp, -jnp.inf)

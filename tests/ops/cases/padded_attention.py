@@ -124,25 +124,27 @@ SPECS = [
         tolerance=5e-6,
         cases={
             "short segments": padded((2, 13, 4, 32), 2, ids=SHORT_RUNS, lengths_k=[11, 10], is_causal=True),
-            "segments across tiles": padded((4, 300, 2, 64), 1, ids=LONG_RUNS),
-            "segments with everything": padded(
-                (4, 300, 2, 128),
+            "short, with everything": padded(
+                (2, 13, 2, 32),
                 1,
-                ids=LONG_RUNS,
-                lengths_q=[200, 300, 9, 257],
-                lengths_k=[300, 134, 0, 190],
-                local_window_size=(70, 5),
+                ids=SHORT_RUNS,
+                lengths_q=[12, 9],
+                local_window_size=(3, 1),
                 **EVERY_VARIANT | DROPOUT,
             ),
+            "segments across tiles": padded((4, 300, 2, 64), 1, ids=LONG_RUNS),
             "every token a segment": padded((2, 70, 1, 32), 1, ids=np.arange(140).reshape(2, 70) % 3),
-            "causal cross": padded((3, 130, 2, 96), 2, 200, lengths_q=[130, 65, 7], lengths_k=[64, 200, 0], is_causal=True),
+            "causal cross": padded(
+                (3, 130, 2, 96), 2, 200, lengths_q=[130, 65, 7], lengths_k=[64, 200, 0], is_causal=True
+            ),
             "more queries than the window reaches": padded((2, 150, 2, 20), 1, 40, local_window_size=9),
             "one token": padded((3, 1, 2, 64), 2, ids=runs([(4, 1)], [(4, 1)], [(0, 1)])),
             "no keys": padded((2, 3, 2, 64), 1, 0, tables=True),
             "no batch": padded((0, 5, 2, 64), 1, ids=np.zeros((0, 5)), tables=True),
             "dense": dense,
         },
-        backward=("segments across tiles", "segments with everything", "causal cross"),
+        transformed=("short segments", "short, with everything"),
+        backward=("segments across tiles", "causal cross"),
         has_kernel=lambda platform, arrays: not any(x.dtype == bool for x in arrays),
         wrong_values={
             "query_seq_lengths holds 900": plain(query_seq_lengths=np.int32([900, -5])),
