@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ _FORM = Form(
 _ATTENTION = Attention(_FORM, _faults)
 
 
-def _dense_reference(*operands: Operand, **attrs: float) -> WithLse:
+def _dense_reference(*operands: Operand, **attrs: Any) -> WithLse:
     *others, bias, mask = operands
     return _FORM.reference(*others, bias=bias, mask=mask, **attrs)
 

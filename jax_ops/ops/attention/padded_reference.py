@@ -33,6 +33,7 @@ def _spoiled_queries(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Arra
 
 
 def _attend_entry(
+    variant: Variant,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -41,7 +42,6 @@ def _attend_entry(
     ids: Operand,
     bias: Operand,
     mask: Operand,
-    variant: Variant,
 ) -> tuple[jax.Array, jax.Array]:
     rows, places = jnp.arange(len(q)), jnp.arange(len(k))
     ahead = places - rows[:, None]
@@ -83,7 +83,7 @@ def attend_padded(
 ) -> tuple[jax.Array, jax.Array]:
     """The result, and the log-sum-exp `[B, S, H]`. `bias` and `mask` are `[B, H, S, Sk]`."""
 
-    def attend(seeds: Operand, arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        return _attend_entry(*arrays, variant=dataclasses.replace(variant, dropout_seeds=seeds))
+    def attend(seeds: Operand, q: jax.Array, k: jax.Array, v: jax.Array, *rest: Operand) -> tuple[jax.Array, jax.Array]:
+        return _attend_entry(dataclasses.replace(variant, dropout_seeds=seeds), q, k, v, *rest)
 
-    return jax.vmap(attend)(variant.dropout_seeds, (q, k, v, lengths_q, lengths_k, segment_ids, bias, mask))
+    return jax.vmap(attend)(variant.dropout_seeds, q, k, v, lengths_q, lengths_k, segment_ids, bias, mask)
