@@ -7,7 +7,7 @@ shift
 
 export PATH="$PATH:/usr/local/cuda/bin"
 export XLA_PYTHON_CLIENT_ALLOCATOR=platform # memcheck cannot see an overrun inside XLA's pool
-tests=(tests/ops/test_{contract,backward,key_edges,gpu_paths}.py)
+tests=(tests/ops/test_{contract,backward,key_edges,attention_variants,gpu_paths}.py)
 runs_a_kernel="not (twin_sees or one_key_changes or wrong_shape or exported)"
 # One sanitizer cannot follow pytest-xdist's workers, so each shard has a sanitizer of its own.
 shards=$(($(nproc) < 16 ? $(nproc) : 16))

@@ -32,6 +32,16 @@ def attention(q, k, v, slopes, cuts, **how):
     return jax_ops.varlen_attention(q, k, v, cuts, max_seq_len_q=9, causal=True, alibi_slopes=slopes, **how)
 
 
+def variants(q, k, v, bias, sinks, cuts):
+    how = {"local_window_size": (4, 1), "softcap": 3.0, "relative_bias": bias, "sinks": sinks, "return_lse": True}
+    out, lse = jax_ops.varlen_attention(q, k, v, cuts, max_seq_len_q=9, **how)
+    return out + jnp.exp(-abs(lse))[..., None]
+
+
+def decode_variants(q, k, v, bias, sinks, lengths):
+    return jax_ops.decode_attention(q, k, v, lengths, local_window_size=3, relative_bias=bias, sinks=sinks)
+
+
 def decode(q, k, v, slopes, lengths):
     return jax_ops.decode_attention(q, k, v, lengths, alibi_slopes=slopes)
 
@@ -69,6 +79,29 @@ CASES = {
         [(d.floats(12, 8), FIRST), (d.floats(6, 8), ALL), (d.floats(6), ALL), (d.floats(12, 6), FIRST)],
         FIRST,
         "bert_linear_residual",
+    ),
+    "variants on heads": Case(
+        variants, [*HEADS[:3], (d.floats(8, 5), FIRST), *HEADS[3:]], SECOND, "varlen_attention_backward"
+    ),
+    "replicated tables": Case(
+        jax.vmap(lambda qkv, bias, sinks, cuts: variants(qkv, qkv, qkv, bias, sinks, cuts), (0, None, None, 0)),
+        [
+            (d.floats(4, 9, 2, 8), FIRST),
+            *((d.floats(*shape), ALL) for shape in [(2, 5), (2,)]),
+            (jnp.stack([offsets([i, 5]) for i in range(4)]), FIRST),
+        ],
+        FIRST,
+        "varlen_attention_backward",
+    ),
+    "decoding with replicated tables": Case(
+        decode_variants,
+        [
+            *((d.floats(*shape), FIRST) for shape in [(4, 8, 8), (4, 6, 4, 8), (4, 6, 4, 8)]),
+            *((d.floats(*shape), ALL) for shape in [(8, 5), (8,)]),
+            (d.ints(7, 4), FIRST),
+        ],
+        FIRST,
+        "decode_attention",
     ),
 }
 STYLES = ["auto", "explicit", "shard_map"]

@@ -48,7 +48,7 @@ def oracle(spec, args, arrays):
 
 
 def calls_handler(spec, lowered):
-    return re.search(rf"custom_call @{extension.target(spec.handler or spec.name)}\b", lowered.as_text())
+    return re.search(rf"custom_call @{extension.target(spec.handler or spec.name)}(_with_lse)?\b", lowered.as_text())
 
 
 def assert_close(results, expected, tolerance, plain=None):

@@ -8,7 +8,9 @@ import pytest
 from jax_ops import _extension
 from jax_ops._core import gpus
 from jax_ops.ops import linear
+from tests.ops import test_attention_variants as variants
 from tests.ops import test_contract as contract
+from tests.ops import test_key_edges as key_edges
 from tests.ops.cases import attention
 from tests.ops.cases.linear import ACTIVATIONS
 
@@ -30,6 +32,17 @@ def test_attention_on_sm80(as_sm80, spec, case, dtype):
     contract.test_equals_oracle(spec, case, dtype)
     if case in spec.backward:
         contract.test_backward_kernel_equals_float32_twin(spec, case, dtype)
+
+
+@pytest.mark.parametrize("kind, dtype", [("plain", "bfloat16"), ("general", "float16")])
+@pytest.mark.parametrize("size", variants.ALIGNED_SIZES)
+def test_attention_variants_on_sm80(as_sm80, size, kind, dtype):
+    """On Hopper only unaligned heads reach the mma kernels, which load those in another way."""
+    variants.test_head_size(size, kind, dtype)
+
+
+def test_window_edges_on_sm80(as_sm80):
+    key_edges.test_kernel_sees_exactly_its_keys("varlen, causal window, slopes", "float16")
 
 
 def in_one_pass(x, activation):

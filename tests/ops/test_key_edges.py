@@ -23,13 +23,16 @@ from tests.ops.spec import FLOATS, offsets
 
 ODD_SIZE = 33
 HEAD_SIZES = (32, 64, 128, ODD_SIZE)
+EVERY_INSTANCE = (32, 64, 128, 256, ODD_SIZE, 100, 250)  # of the tensor-core kernels, aligned and not
 SCALE = 10.0
 KV_HEADS = 2
 TILE_EDGES = np.array([64, 128, 256, 512, 32, 192])
 SPARE_ROWS = 2
+FAR = 10_000
 
 LENGTHS = [63, 64, 65, 2, 127, 128, 129, 257]
 OTHER_LENGTHS = [129, 65, 63, 257, 128, 64, 127, 255]
+LONG_LENGTHS, OTHER_LONG_LENGTHS = [385, 129, 257, 65], [385, 384, 256, 194]  # so that windows skip whole tiles
 CACHE_LENGTHS, CAPACITY = [2, 63, 64, 65, 127, 128, 129, 255, 256, 257, 511, 512, 513, 767], 768
 
 
@@ -41,16 +44,29 @@ class Layout:
     keys: list[slice]
     causal: bool = False
     heads: int = 4
+    window: tuple[int, int] | None = None
+    is_cache: bool = False
+
+    def window_starts(self, b):
+        """For each query of sequence `b`, the row of the first key that it sees."""
+        return self._row(b, -self.window[0] if self.window else -FAR)
 
     def window_ends(self, b):
-        """For each query of sequence `b`, the row after the last key that it sees."""
+        """And the row after the last."""
+        return self._row(b, 1 + (0 if self.causal else self.window[1] if self.window else FAR))
+
+    def _row(self, b, ahead):
         queries, keys = self.queries[b], self.keys[b]
-        later_queries = np.arange(queries.stop - queries.start)[::-1]
-        return np.maximum(keys.stop - later_queries * self.causal, keys.start)
+        own_rows = keys.stop + np.arange(queries.start - queries.stop, 0)
+        return np.clip(own_rows + ahead, keys.start, keys.stop)
 
 
 def packed(lengths):
     return [slice(*pair) for pair in itertools.pairwise(offsets(lengths).tolist())]
+
+
+def longest(spans):
+    return max(span.stop - span.start for span in spans)
 
 
 def cuts(spans):
@@ -61,11 +77,16 @@ CACHE = Layout(
     packed([1] * len(CACHE_LENGTHS)),
     [slice(b * CAPACITY, b * CAPACITY + n) for b, n in enumerate(CACHE_LENGTHS)],
     heads=8,
+    is_cache=True,
 )
 SELF = Layout(packed(LENGTHS), packed(LENGTHS))
 CAUSAL_SELF = dataclasses.replace(SELF, causal=True)
 CROSS = Layout(packed(LENGTHS), packed(OTHER_LENGTHS))
 CAUSAL_CROSS = dataclasses.replace(CROSS, causal=True)
+WINDOW_CACHE = dataclasses.replace(CACHE, window=(256, 0))  # one key more than a split
+WINDOW_SELF = Layout(packed(LONG_LENGTHS), packed(LONG_LENGTHS), window=(64, 64))
+WINDOW_CROSS = Layout(packed(LONG_LENGTHS), packed(OTHER_LONG_LENGTHS), window=(65, 129))
+CAUSAL_WINDOW = dataclasses.replace(WINDOW_CROSS, causal=True, window=(127, 127))
 
 
 def address(rows, size):
@@ -79,12 +100,12 @@ def inputs(layout, size):
     """`(q, k, v, cotangent)`. They hold small integers, so one oracle serves every type."""
     aims = np.zeros((layout.queries[-1].stop + SPARE_ROWS, layout.heads), int)
     for b, (queries, keys) in enumerate(zip(layout.queries, layout.keys, strict=True)):
-        last = layout.window_ends(b) - 1
+        first, last = layout.window_starts(b), layout.window_ends(b) - 1
         turns = np.arange(len(last))[:, None] + np.arange(layout.heads)
-        aims[queries] = np.minimum(keys.start + TILE_EDGES[turns % len(TILE_EDGES)], last[:, None])
-        aims[queries, 0], aims[queries, 1] = last, keys.start
+        aims[queries] = np.clip(keys.start + TILE_EDGES[turns % len(TILE_EDGES)], first[:, None], last[:, None])
+        aims[queries, 0], aims[queries, 1] = last, first
     q = np.max([address(aims + step, size) for step in (-1, 0, 1)], axis=0)
-    rows = len(CACHE_LENGTHS) * CAPACITY if layout is CACHE else layout.keys[-1].stop + SPARE_ROWS
+    rows = len(CACHE_LENGTHS) * CAPACITY if layout.is_cache else layout.keys[-1].stop + SPARE_ROWS
     k = address(np.arange(rows), size)[:, None].repeat(KV_HEADS, axis=1)
     rng = np.random.default_rng(size)
     return q, k, rng.choice([-1.0, 1.0], k.shape), rng.choice([-1.0, 1.0], q.shape)
@@ -97,7 +118,8 @@ def oracle(layout, size, move_start=0, move_end=0):
     out, d_q, d_k, d_v = (np.zeros(x.shape) for x in (q, q, k, v))
     for b, (queries, keys) in enumerate(zip(layout.queries, layout.keys, strict=True)):
         near = np.arange(max(keys.start - 1, 0), keys.stop + 1)
-        visible = (near >= keys.start + move_start) & (near < layout.window_ends(b)[:, None] + move_end)
+        starts, ends = layout.window_starts(b) + move_start, layout.window_ends(b) + move_end
+        visible = (starts[:, None] <= near) & (near < ends[:, None])
         results = attention_and_gradients(q[queries], k[near], v[near], cotangent[queries], SCALE, visible)
         out[queries], d_q[queries] = results[:2]
         d_k[near] += results[2]
@@ -121,18 +143,29 @@ def tolerance(dtype):
 
 # Each op as a function from packed q, k and v to the packed result.
 def split(layout, q, k, v, **how):
-    bounds = {"max_seq_len_q": max(LENGTHS), "max_seq_len_k": max(OTHER_LENGTHS)}
-    offsets_q, offsets_k = cuts(layout.queries), cuts(layout.keys)
-    return jax_ops.varlen_attention(q, k, v, offsets_q, offsets_k, scale=SCALE, causal=layout.causal, **bounds, **how)
+    how |= {"max_seq_len_q": longest(layout.queries), "max_seq_len_k": longest(layout.keys), "scale": SCALE}
+    how |= {"causal": layout.causal, "local_window_size": layout.window}
+    return jax_ops.varlen_attention(q, k, v, cuts(layout.queries), cuts(layout.keys), **how)
 
 
 def split_with_slopes(layout, q, k, v, **how):
-    """Slopes, even of zero, take Hopper to the kernel of the other GPUs."""
+    """Slopes, even of zero, take Hopper from its plain kernels to the general ones."""
     return split(layout, q, k, v, alibi_slopes=np.zeros(layout.heads, np.float32), **how)
 
 
+def by_bias(attend, layout, q, k, v, **how):
+    """The window as a relative bias that is -inf outside it, so that an entry which is read one off shows."""
+    left, right = layout.window
+    radius = max(left, right) + 1
+    ahead = np.arange(-radius, radius + 1)
+    table = np.where((-left <= ahead) & (ahead <= right), 0, -np.inf).astype(np.float32)
+    how["relative_bias"] = np.tile(table, (layout.heads, 1))
+    return attend(dataclasses.replace(layout, window=None), q, k, v, **how)
+
+
 def fused(layout, q, k, v, **how):
-    how |= {"max_seq_len": max(LENGTHS), "num_kv_heads": KV_HEADS, "scale": SCALE, "causal": layout.causal}
+    how |= {"max_seq_len": longest(layout.queries), "num_kv_heads": KV_HEADS, "scale": SCALE}
+    how |= {"causal": layout.causal, "local_window_size": layout.window}
     return jax_ops.varlen_attention_qkv(jnp.concatenate([q, k, v], axis=1), cuts(layout.queries), **how)
 
 
@@ -145,10 +178,8 @@ def with_spare_rows(*parts):
 
 
 def decode(layout, q, k, v, **how):
-    lengths = np.int32(CACHE_LENGTHS)
-    return with_spare_rows(
-        jax_ops.decode_attention(q[:-SPARE_ROWS], as_cache(k), as_cache(v), lengths, scale=SCALE, **how)
-    )
+    operands = q[:-SPARE_ROWS], as_cache(k), as_cache(v), np.int32(CACHE_LENGTHS)
+    return with_spare_rows(jax_ops.decode_attention(*operands, scale=SCALE, local_window_size=layout.window, **how))
 
 
 def step(layout, q, k, v, **how):
@@ -186,7 +217,14 @@ class Case:
     handler: str
     has_backward_kernel: bool = False
     sizes: tuple[int, ...] = HEAD_SIZES
+    dtypes: tuple[str, ...] = FLOATS
 
+
+def windowed(attend, layout, handler, sizes, *dtypes):
+    return Case(attend, layout, handler, not layout.is_cache, sizes, dtypes)
+
+
+split_by_bias, decode_by_bias = functools.partial(by_bias, split), functools.partial(by_bias, decode)
 
 CASES = {
     "varlen": Case(split, CROSS, "varlen_attention", has_backward_kernel=True),
@@ -199,6 +237,14 @@ CASES = {
     "list": Case(listed, CROSS, "attention_batch"),
     "list, masked": Case(listed, CAUSAL_CROSS, "attention_batch"),
     "nested": Case(nested, SELF, "nested_softmax", sizes=(32,)),  # the kernel sees scores, and no head size
+    "varlen, window": windowed(split, WINDOW_CROSS, "varlen_attention", EVERY_INSTANCE, "bfloat16"),
+    "varlen, causal window, slopes": windowed(
+        split_with_slopes, CAUSAL_WINDOW, "varlen_attention", (32, 64, 128, 256), "float16"
+    ),
+    "varlen, window by bias": windowed(split_by_bias, WINDOW_CROSS, "varlen_attention", (64, ODD_SIZE), "bfloat16"),
+    "qkv, window": windowed(fused, WINDOW_SELF, "varlen_attention_qkv", (32,), "float32", "float16"),
+    "decode, window": windowed(decode, WINDOW_CACHE, "decode_attention", (64, 96, 256, ODD_SIZE), "bfloat16"),
+    "decode, window by bias": windowed(decode_by_bias, WINDOW_CACHE, "decode_attention", (64, ODD_SIZE), "float16"),
 }
 
 
@@ -217,8 +263,7 @@ def check(case, dtype, sizes, implementation, backward):
     return lowered.as_text()
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name, dtype", [(name, dtype) for name, case in CASES.items() for dtype in case.dtypes])
 def test_kernel_sees_exactly_its_keys(name, dtype):
     case = CASES[name]
     program = check(case, dtype, case.sizes, "kernel", case.has_backward_kernel)
@@ -226,16 +271,23 @@ def test_kernel_sees_exactly_its_keys(name, dtype):
         assert re.search(rf"custom_call @{extension.target(handler)}\b", program)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", ["varlen, causal", "qkv", "decode", "step", "list, masked", "nested"])
+TWINS = ["varlen, causal", "qkv", "decode", "step", "list, masked", "nested", "varlen, window", "decode, window"]
+
+
+@pytest.mark.parametrize("name, dtype", [(name, dtype) for name in TWINS for dtype in CASES[name].dtypes])
 def test_twin_sees_exactly_its_keys(name, dtype):
     """The twin gives the gradients where there is no backward kernel. It is the same code on every device."""
     with jax.default_device(jax.devices("cpu")[0]):
         check(CASES[name], dtype, [ODD_SIZE], "reference", backward=True)
 
 
-@pytest.mark.parametrize("size", HEAD_SIZES)
-@pytest.mark.parametrize("name", ["varlen", "varlen, causal", "qkv", "qkv, causal", "decode"])
+ONE_FOR_EACH_LAYOUT = [
+    *("varlen", "varlen, causal", "qkv", "qkv, causal", "decode"),
+    *("varlen, window", "varlen, causal window, slopes", "qkv, window", "decode, window"),
+]
+
+
+@pytest.mark.parametrize("name, size", [(name, size) for name in ONE_FOR_EACH_LAYOUT for size in CASES[name].sizes])
 def test_one_key_changes_the_result_and_a_gradient_of_every_sequence(name, size):
     layout = CASES[name].layout
     for move in [(-1, 0), (1, 0), (0, -1), (0, 1)]:

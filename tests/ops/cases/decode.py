@@ -1,3 +1,4 @@
+import functools
 import math
 
 import numpy as np
@@ -6,7 +7,8 @@ import jax_ops
 from jax_ops.ops.decode import step_attention
 from jax_ops.ops.step_layers import LayerWeights, step_layers
 from jax_ops.ops.step_linear import step_linear
-from tests.ops.cases.attention import attention_oracle, slopes
+from tests.ops.attention_oracle import attention_oracle
+from tests.ops.cases.attention import EVERY_TABLE, slopes, tables, wrong_variants
 from tests.ops.spec import Args, Spec, offsets
 
 
@@ -27,10 +29,11 @@ def step_oracle(qkv, k_cache, v_cache, lengths, rotation=None, **how):
     return decode_oracle(q, k_cache, v_cache, lengths, **how), k_cache, v_cache
 
 
-def cached(lengths, capacity, heads, kv_heads, size, alibi=False, **how):
+def cached(lengths, capacity, heads, kv_heads, size, alibi=False, radius=None, sinks=False, **how):
     def case(d):
         caches = (d.padded(lengths, capacity, kv_heads, size) for _ in range(2))
-        return Args(d.floats(len(lengths), heads, size), *caches, np.int32(lengths), **how, **slopes(d, heads, alibi))
+        q = d.floats(len(lengths), heads, size)
+        return Args(q, *caches, np.int32(lengths), **how, **tables(d, heads, alibi, radius, sinks))
 
     return case
 
@@ -145,6 +148,7 @@ SPECS = [
         has_kernel=lambda platform, arrays: platform == "cpu" or arrays[0].shape[2] <= 512,
         cases={
             "grouped with alibi": cached([3, 0, 9], 9, 4, 2, 32, alibi=True),
+            "variants": cached([3, 0, 9], 9, 4, 2, 8, local_window_size=5, softcap=2, **EVERY_TABLE),
             "tile edges, head size 32": cached(TILE_EDGES, 600, 3, 3, 32, alibi=True, scale=-0.2),
             "tile edges, head size 64": cached(TILE_EDGES, 600, 9, 3, 64),
             "tile edges, head size 128": cached(TILE_EDGES, 600, 8, 1, 128),
@@ -159,12 +163,16 @@ SPECS = [
             "no capacity": cached([0], 0, 1, 1, 64),
             "no sequences": cached([], 4, 1, 1, 64),
         },
+        transformed=("grouped with alibi", "variants"),
         wrong_values={
             "lengths holds 9000, but must lie between 0 and the cache's capacity = 300": cached(
                 [9000, -5, 2], 300, 1, 1, 64
             )
         },
-        wrong_types={"the 3 query heads must be a multiple of the key/value heads, got 2": cached([1], 1, 3, 2, 8)},
+        wrong_types={
+            "the 3 query heads must be a multiple of the key/value heads, got 2": cached([1], 1, 3, 2, 8),
+            **wrong_variants(functools.partial(cached, [1], 1, 2, 1, 8)),
+        },
     ),
     Spec(
         step_attention,
@@ -173,6 +181,7 @@ SPECS = [
         cases={
             "grouped with rope": stepped([3, 0, 9], 9, 4, 2, 32, rope=True),
             "split edges": stepped([1, 256, 257, 0, 513, 600], 600, 3, 3, 64, alibi=True),
+            "padded head size": stepped([300, 17], 300, 2, 1, 96, rope=True),
             "a group of 9": stepped([300, 17], 300, 9, 1, 128, rope=True),
             "odd head size": stepped([5, 290], 300, 2, 1, 7),
         },
