@@ -25,15 +25,29 @@ class TableTerms {
         bias_(scoring.relative_bias ? scoring.Clipped(aheads.end) - first_entry_ + 1 : 0) {}
 
   void AddScore(const Scoring& scoring, int query, int ahead, const ScoreGradient& gradient) {
-    queries_[query].slope.Add(gradient.probability, gradient.d_score, ahead);
-    queries_[query].d_score_sum += gradient.d_score;
-    if (scoring.relative_bias) bias_[scoring.Clipped(ahead) - first_entry_] += gradient.d_score;
+    Query& sums = queries_[query];
+    sums.slope.Add(gradient.probability, gradient.d_score, ahead);
+    sums.d_score_sum += gradient.d_score;
+    if (!scoring.relative_bias) return;
+    const int entry = scoring.Clipped(ahead) - first_entry_;
+    bias_[entry] += gradient.d_score;
+    if (entry == 0) {
+      sums.first_entry_probability += gradient.probability;
+    } else if (entry == std::ssize(bias_) - 1) {
+      sums.last_entry_probability += gradient.probability;
+    }
   }
 
-  void FinishQuery(int query, const QueryState& state) {
-    slope_ += queries_[query].slope.value(state.Remainder(queries_[query].d_score_sum));
+  // The rounding in delta counts where one term has most of a row's weight: the sink, or an end of the bias.
+  void FinishQuery(int query, QueryState state) {
+    const Query sums = std::exchange(queries_[query], {});
+    const float remainder = state.Remainder(sums.d_score_sum);
+    state.delta += remainder;
+    slope_ += sums.slope.value(remainder);
     sink_ += state.d_sink();
-    queries_[query] = {};
+    if (bias_.empty()) return;
+    bias_.front() -= remainder * sums.first_entry_probability;
+    bias_.back() -= remainder * sums.last_entry_probability;
   }
 
   void AddTo(const TableGradients& tables, int head) const {
@@ -45,7 +59,7 @@ class TableTerms {
  private:
   struct Query {
     SlopeTerm slope;
-    float d_score_sum = 0;
+    float d_score_sum = 0, first_entry_probability = 0, last_entry_probability = 0;
   };
 
   Query queries_[kPanel];

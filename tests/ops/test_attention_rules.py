@@ -83,6 +83,15 @@ def test_vmap_over_one_table(table):
         alone.assert_right({name: x[i] for name, x in results.items()})
 
 
+def test_on_the_cpu_the_rounded_result_does_not_reach_the_tables():
+    """Both ends of a bias take many keys' weight, and a bias of one entry takes all but the sink's."""
+    problem = Problem.draw(Draw("bfloat16", "rounded"), [200], [200], 4, 2, 64, radius=0, sinks=True)
+    with jax.default_device(jax.devices("cpu")[0]):
+        results, expected = problem.check_kernels(), problem.expected()
+    for name in ("relative_bias", "sinks"):
+        np.testing.assert_allclose(results[name], expected[name], rtol=0, atol=1e-3 * abs(expected[name]).max())
+
+
 LONG_VARIANTS = {
     "window": {"local_window_size": (100, 30)},
     "softcap": {"softcap": 5.0},
