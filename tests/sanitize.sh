@@ -46,5 +46,6 @@ export XLA_FLAGS="--xla_gpu_gemm_rewrite_size_threshold=1000000000000 --xla_gpu_
 left_to_xla="linear and not step and (odd or narrow) and float16" # shapes that our GEMM does not take
 twin_overflows="(-1e5 or level) and -float16"                     # their bfloat16 cases still run
 huge="(many and sequences) or 32768"                              # only to test indexing, and too slow here
-sanitize racecheck "$runs_a_kernel and not (($left_to_xla) or ($twin_overflows) or ($huge))" "$@"
+repeats="test_variant or test_decoding_variant"                   # the head sizes have all variants at once
+sanitize racecheck "$runs_a_kernel and not (($left_to_xla) or ($twin_overflows) or ($huge) or ($repeats))" "$@"
 exit $status

@@ -15,7 +15,7 @@ from tests.ops.spec import offsets
 
 
 def tolerance(dtype):
-    """Relative to the largest expected value. Plain jnp in 16 bits is off by about half of this."""
+    """Relative to the largest expected value."""
     return 2e-5 if dtype == np.float32 else 2 * float(jnp.finfo(dtype).eps)
 
 
@@ -96,9 +96,9 @@ class Problem:
                 limit = min(limit, 2**-11 if "softcap" in self.keywords else 2e-5)
             errors[name] = float(abs(result[is_finite] - wanted[is_finite]).max(initial=0) / largest / limit)
         assert all(error <= 1 for error in errors.values()), f"errors, in units of the tolerance: {errors}"
-        for name, lengths in {"out": self.lengths_q, "q": self.lengths_q, "k": self.lengths_k, "v": self.lengths_k}.items():
-            assert not widened(results[name])[sum(lengths) :].any(), f"{name} is not zero in the spare rows"
-        import os; print("MARGIN", dtype, *max((e, n) for n, e in errors.items()), os.environ["PYTEST_CURRENT_TEST"][-70:], file=open("/tmp/variants-margins", "a"))
+        for name in ("out", "q", "k", "v"):
+            rows = sum(self.lengths_k if name in ("k", "v") else self.lengths_q)
+            assert not widened(results[name])[rows:].any(), f"{name} is not zero in the spare rows"
 
     def check_kernels(self, allowed=None):
         operands = self.floats, self.d_out, self.d_lse

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -104,7 +105,7 @@ def at_level(d, level, *lengths):
     q[:], k[:] = 0, 0
     q[..., 0], k[..., 0], q[..., 1], k[..., 1] = 256, level / 256, 1, d.ints(4, len(k), 1)
     level = 256 * float(k[0, 0, 0])
-    problem.floats |= {"relative_bias": np.float32(d.ints(3, 3, 9)), "sinks": np.float32([level + 6, -3e5, 3e5])}
+    problem.floats |= {"relative_bias": np.float32(d.ints(3, 3, 9)), "sinks": level + np.float32([6, -200, 200])}
     return problem
 
 
@@ -134,7 +135,7 @@ def check_decoding(args):
     assert contract.calls_handler(spec, lowered)
     compiled = lowered.compile()
     results = compiled(*args.arrays)
-    allowed = spec.tolerance if results[0].dtype == np.float32 else float(jax.numpy.finfo(results[0].dtype).eps)
+    allowed = spec.tolerance if results[0].dtype == np.float32 else float(jnp.finfo(results[0].dtype).eps)
     contract.assert_close(results, contract.oracle(spec, args, args.arrays), allowed)
     assert np.asarray(compiled(*args.arrays)[0]).tobytes() == np.asarray(results[0]).tobytes()
 

@@ -51,6 +51,7 @@ def calls_handler(spec, lowered):
     return re.search(rf"custom_call @{extension.target(spec.handler or spec.name)}(_with_lse)?\b", lowered.as_text())
 
 
+@np.errstate(invalid="ignore")  # an lse may be -inf on both sides
 def assert_close(results, expected, tolerance, plain=None):
     """16-bit results may be off by twice what plain jnp is, or by the rounding of the largest value."""
     for i, (result, wanted) in enumerate(zip(results, expected, strict=True)):
@@ -179,6 +180,7 @@ class Differentiable:
     def random_like(self, arrays):
         return [self.rng.standard_normal(x.shape).astype(x.dtype) for x in arrays]
 
+    @np.errstate(invalid="ignore")
     def oracle_jvp(self, tangents, step=1e-6):
         function = self.of_floats(lambda *arrays: oracle(self.spec, self.args, arrays))
         moved = lambda by: function(
