@@ -8,18 +8,22 @@ import numpy as np
 TABLES = ("alibi_slopes", "relative_bias", "sinks")
 
 
-def dropout_factors(heads, rows, keys, *, dropout_key=None, dropout_rate=0, **limits):
+def hashed_factors(seeds, rows, keys, rate):
+    """`[heads, rows, keys]`, from a seed for each head."""
+
     def mix(x):
         for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
             x = (x ^ x >> shift) * factor % 2**32
         return x
 
-    if not dropout_rate:
-        return 1
-    seeds = np.asarray(jax.random.bits(dropout_key, (heads, 1, 1)), np.uint64)
+    seeds = np.asarray(seeds, np.uint64)[:, None, None]
     rows, keys = np.array(rows, np.uint64)[:, None], np.arange(keys, dtype=np.uint64)
     draws = mix((mix(seeds ^ mix(rows)) + keys * 0x9E3779B9) % 2**32)
-    return (draws >> 8 >= int(dropout_rate * 2**24)) / (1 - dropout_rate)
+    return (draws >> 8 >= int(rate * 2**24)) / (1 - rate)
+
+
+def dropout_factors(heads, rows, keys, *, dropout_key=None, dropout_rate=0, **limits):
+    return hashed_factors(jax.random.bits(dropout_key, (heads,)), rows, keys, dropout_rate) if dropout_rate else 1
 
 
 class Sequence:

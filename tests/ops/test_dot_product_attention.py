@@ -15,7 +15,7 @@ import jax_ops
 from jax_ops._core import extension, slow_path
 from tests.core.test_sharding import MOVES_DATA
 from tests.core.test_transformations import assert_trees_close, mesh_of
-from tests.ops.cases.padded_attention import DROPOUT, EVERY_VARIANT, LONG_RUNS, padded, padded_oracle, runs
+from tests.ops.cases.padded_attention import LONG_RUNS, VARIANTS, padded, padded_oracle, runs
 from tests.ops.spec import Draw, is_float
 from tests.ops.test_contract import assert_close
 
@@ -70,7 +70,7 @@ def test_equals_jax_nn(case):
 def test_every_variant_on_long_segments_cut_by_lengths(size, dtype):
     """The sizes take Hopper to each of its three kinds of kernel. The contract holds the twin to finite differences."""
     layout = {"ids": LONG_RUNS, "lengths_q": [200, 300, 9, 257], "lengths_k": [300, 134, 0, 190]}
-    case = padded((4, 300, 2, size), 1, local_window_size=(140, 5), **layout, **EVERY_VARIANT, **DROPOUT)
+    case = padded((4, 300, 2, size), 1, local_window_size=(140, 5), softcap=3.0, **layout, **VARIANTS)
     draw = Draw(dtype, "every variant")
     args = case(draw)
     floats, cotangents = [x for x in args.arrays if is_float(x)], (draw.floats(4, 300, 2, size), draw.floats(4, 300, 2))

@@ -169,6 +169,27 @@ def fused(layout, q, k, v, **how):
     return jax_ops.varlen_attention_qkv(jnp.concatenate([q, k, v], axis=1), cuts(layout.queries), **how)
 
 
+def segmented(layout, q, k, v, **how):
+    """As one row, whose ids take turns, and whose spare rows are padding."""
+    ids = np.zeros(len(q), np.int32)
+    for b, queries in enumerate(layout.queries):
+        ids[queries] = 1 + b % 2
+    return jax_ops.dot_product_attention(q, k, v, segment_ids=ids, scale=SCALE, is_causal=layout.causal, **how)
+
+
+def with_lengths(layout, q, k, v, **how):
+    """As a padded batch. The padding holds the rows that follow a sequence."""
+
+    def padded(x, spans):
+        return x[np.minimum(cuts(spans)[:-1, None] + np.arange(longest(spans) + 1), len(x) - 1)]
+
+    lengths_q, lengths_k = np.diff(cuts(layout.queries)), np.diff(cuts(layout.keys))
+    how |= {"query_seq_lengths": lengths_q, "key_value_seq_lengths": lengths_k, "scale": SCALE}
+    operands = padded(q, layout.queries), padded(k, layout.keys), padded(v, layout.keys)
+    out = jax_ops.dot_product_attention(*operands, **how)
+    return with_spare_rows(*(out[b, :length] for b, length in enumerate(lengths_q)))
+
+
 def as_cache(x):
     return x.reshape(-1, CAPACITY, *x.shape[1:])
 
@@ -232,6 +253,8 @@ CASES = {
     "varlen, causal, slopes": Case(split_with_slopes, CAUSAL_CROSS, "varlen_attention", has_backward_kernel=True),
     "qkv": Case(fused, SELF, "varlen_attention_qkv", has_backward_kernel=True),
     "qkv, causal": Case(fused, CAUSAL_SELF, "varlen_attention_qkv", has_backward_kernel=True),
+    "segments, causal": Case(segmented, CAUSAL_SELF, "dot_product_attention", True, (64, ODD_SIZE), ("bfloat16",)),
+    "padded": Case(with_lengths, CROSS, "dot_product_attention", True, (128, ODD_SIZE), ("bfloat16",)),
     "decode": Case(decode, CACHE, "decode_attention"),
     "step": Case(step, CACHE, "step_attention"),
     "list": Case(listed, CROSS, "attention_batch"),
