@@ -66,8 +66,8 @@ traced, so changing them never recompiles.
   shapes, and `"reference"` the twin. `"kernel"` takes the kernel, and raises `NotImplementedError` if there is none for
   the case.
 - **Types.** Floats are float32, float16 and bfloat16. Sums, statistics and softmax run in float32, and the result has
-  the input's type. Mixing float types is a `TypeError`, but norm weights, norm biases and slopes may be float32.
-  Indices are int32 or int64, and come back as int32. Ops that only move data take any type.
+  the input's type. Mixing float types is a `TypeError`, but norm weights, norm biases, slopes, relative biases and
+  sinks may be float32. Indices are int32 or int64, and come back as int32. Ops that only move data take any type.
 - **Updates.** Ops are pure. One that updates an array returns it in the same buffer, if that is donated or carried by a
   loop.
 - **Wrong shapes and types** raise when traced, naming the op, the argument, what it wants and what it got.
