@@ -13,7 +13,7 @@ PAGE = Path(__file__).with_name("ops.md")
 FAMILIES = {
     "BERT": ["norm", "linear", "logits"],
     "Ragged batches": ["packed", "nested_linear", "nested", "ragged"],
-    "Attention": ["attention.packed", "cache", "decode"],
+    "Attention": ["attention.padded", "attention.flax_layers", "attention.packed", "cache", "decode"],
     "Lists of arrays": ["lists"],
     "GPT decoding": ["gpt_embedding", "gpt_masks", "gpt_layout", "contexts", "gpt_settings"],
     "ALiBi": ["alibi"],
@@ -40,9 +40,9 @@ INTRODUCTION = """\
 <!-- Written by `python -m docs.make_ops`. Edit that script or the docstrings. -->
 # The ops
 
-The ops run on JAX primitives, each with a CUDA kernel, a CPU kernel and a twin in plain jnp. Three are plain functions,
-with neither kernel nor twin: `alibi_slopes`, `optional_arg` and `seq_limit_len`. `examples/` has a short program for
-each family, and [adding-an-op.md](adding-an-op.md) shows how one is made.
+The ops run on JAX primitives, each with a CUDA kernel, a CPU kernel and a twin in plain jnp. Four are plain functions,
+with neither kernel nor twin: `alibi_slopes`, `flax_attention`, `optional_arg` and `seq_limit_len`. `examples/` has a
+short program for each family, and [adding-an-op.md](adding-an-op.md) shows how one is made.
 
 ```python
 import jax
@@ -66,8 +66,8 @@ traced, so changing them never recompiles.
   shapes, and `"reference"` the twin. `"kernel"` takes the kernel, and raises `NotImplementedError` if there is none for
   the case.
 - **Types.** Floats are float32, float16 and bfloat16. Sums, statistics and softmax run in float32, and the result has
-  the input's type. Mixing float types is a `TypeError`, but norm weights, norm biases and slopes may be float32.
-  Indices are int32 or int64, and come back as int32. Ops that only move data take any type.
+  the input's type. Mixing float types is a `TypeError`, but norm weights, norm biases, slopes, relative biases and
+  sinks may be float32. Indices are int32 or int64, and come back as int32. Ops that only move data take any type.
 - **Updates.** Ops are pure. One that updates an array returns it in the same buffer, if that is donated or carried by a
   loop.
 - **Wrong shapes and types** raise when traced, naming the op, the argument, what it wants and what it got.
@@ -80,6 +80,7 @@ traced, so changing them never recompiles.
   lengths. Results and gradients there are zero unless stated. Empty sequences and empty batches are valid.
 - **Transformations.** Every op works under `jit`, `vmap`, `jvp` and `grad`. A row-wise op stays sharded on its rows,
   forward and backward, and works in `shard_map`.
+- **Export.** A function that calls ops survives `jax.export` and its serialisation: see [export.md](export.md).
 """
 
 
@@ -110,7 +111,7 @@ def entry(member: Any) -> Iterator[str]:
         for name, part in vars(member).items():
             if isinstance(part, property):
                 lines.append(f"- `{name}`: {part.__doc__}")
-            elif not name.startswith(("_", "tree_")):
+            elif not name.startswith(("_", "tree_")) and callable(getattr(member, name)):
                 lines.append(f"- {call(name, getattr(member, name))}: {part.__doc__}")
         yield "\n".join(lines)
 

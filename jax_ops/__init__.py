@@ -7,8 +7,13 @@ nor a tokenizer, and starts no backend.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jax_ops._core.export import export_exemptions
 from jax_ops.ops.alibi import alibi_slopes, ref_set_alibi_mask_value, set_alibi_mask_value
 from jax_ops.ops.attention import (
+    Segments,
+    dot_product_attention,
+    flax_attention,
+    ref_dot_product_attention,
     ref_varlen_attention,
     ref_varlen_attention_qkv,
     varlen_attention,
@@ -106,6 +111,7 @@ __all__ = [
     "Classification",
     "Generation",
     "Ragged",
+    "Segments",
     "alibi_slopes",
     "attention_batch",
     "batch_offsets",
@@ -118,7 +124,10 @@ __all__ = [
     "cat_direct_batch",
     "compact_inputs",
     "decode_attention",
+    "dot_product_attention",
+    "export_exemptions",
     "find_context_dups",
+    "flax_attention",
     "gpt_embedding",
     "gpt_soft_prompt_embedding",
     "jagged_to_padded_dense",
@@ -148,6 +157,7 @@ __all__ = [
     "ref_cat_direct_batch",
     "ref_compact_inputs",
     "ref_decode_attention",
+    "ref_dot_product_attention",
     "ref_find_context_dups",
     "ref_gpt_embedding",
     "ref_gpt_soft_prompt_embedding",

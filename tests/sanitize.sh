@@ -7,7 +7,7 @@ shift
 
 export PATH="$PATH:/usr/local/cuda/bin"
 export XLA_PYTHON_CLIENT_ALLOCATOR=platform # memcheck cannot see an overrun inside XLA's pool
-tests=(tests/ops/test_{contract,backward,key_edges,gpu_paths}.py)
+tests=(tests/ops/test_{contract,backward,key_edges,attention_variants,gpu_paths}.py)
 runs_a_kernel="not (twin_sees or one_key_changes or wrong_shape or exported)"
 # One sanitizer cannot follow pytest-xdist's workers, so each shard has a sanitizer of its own.
 shards=$(($(nproc) < 16 ? $(nproc) : 16))
@@ -46,5 +46,6 @@ export XLA_FLAGS="--xla_gpu_gemm_rewrite_size_threshold=1000000000000 --xla_gpu_
 left_to_xla="linear and not step and (odd or narrow) and float16" # shapes that our GEMM does not take
 twin_overflows="(-1e5 or level) and -float16"                     # their bfloat16 cases still run
 huge="(many and sequences) or 32768"                              # only to test indexing, and too slow here
-sanitize racecheck "$runs_a_kernel and not (($left_to_xla) or ($twin_overflows) or ($huge))" "$@"
+repeats="test_variant or test_decoding_variant"                   # the head sizes have all variants at once
+sanitize racecheck "$runs_a_kernel and not (($left_to_xla) or ($twin_overflows) or ($huge) or ($repeats))" "$@"
 exit $status
