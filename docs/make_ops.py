@@ -1,6 +1,8 @@
 """Writes docs/ops.md from the ops' docstrings: `python -m docs.make_ops`."""
 
 import inspect
+import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,8 @@ PAGE = Path(__file__).with_name("ops.md")
 
 # {heading: the modules of jax_ops.ops that it covers}
 FAMILIES = {
-    "BERT": ["norm", "linear", "logits"],
+    "Layers": ["linear", "norm", "rope", "pooling"],
+    "BERT": ["bert_norm", "logits"],
     "Ragged batches": ["packed", "nested_linear", "nested", "ragged"],
     "Attention": ["attention", "cache", "decode"],
     "Lists of arrays": ["lists"],
@@ -21,12 +24,13 @@ FAMILIES = {
 
 # {ops: where their `prefer_reference` holds}
 DEFAULTS_TO_XLA = {
-    "bert_linear_residual nested_linear nested_matmul nested_addmm": (
+    "linear bert_linear_residual nested_linear nested_matmul nested_addmm": (
         "On a GPU, with weights too large for its L2 cache. Our GEMM also needs Hopper, a 16-bit type, and `n` a"
         " multiple of 32 and `k` of 8."
     ),
     "bert_unpack_start_end_logits nested_add nested_to_mask gpt_embedding gpt_soft_prompt_embedding"
     " last_token_hidden_state tile_gpt_inputs update_padding_count": "On a GPU, where XLA fuses the twin.",
+    "nested_pool": 'On a GPU, for `"cls"` and `"last"`, which XLA fuses.',
     "kv_append": "On a GPU, for less than 1 MiB of new rows. The twin writes in place too.",
     "transpose_axis01": "On a GPU, without `skip`.",
     "sum_length_dimension": "On a GPU, when `B` rows of `x` are less than 256 KiB.",
@@ -100,10 +104,18 @@ def call(name: str, function: Any) -> str:
     return f"`{name}{inspect.Signature(parameters)}`".replace("<class 'bool'>", "bool")
 
 
+def markdown(docstring: str) -> str:
+    """With `Args` as a list, and `Returns` as a paragraph."""
+    text, _, returns = inspect.cleandoc(docstring).partition("\n\nReturns:\n")
+    text, _, args = text.partition("\n\nArgs:\n")
+    items = re.sub(r"^(\w+):", r"- `\1`:", textwrap.dedent(args), flags=re.MULTILINE)
+    return "\n\n".join(filter(None, [text, items, returns and f"Returns: {textwrap.dedent(returns)}"]))
+
+
 def entry(member: Any) -> Iterator[str]:
     yield f"### {member.__name__}"
     yield call(member.__name__, member)
-    text, _, attributes = inspect.cleandoc(member.__doc__).partition("\n\nAttributes:\n")
+    text, _, attributes = markdown(member.__doc__).partition("\n\nAttributes:\n")
     yield text
     if inspect.isclass(member):
         lines = ["- `{}`:{}".format(*line.strip().split(":", 1)) for line in attributes.splitlines()]
@@ -111,7 +123,8 @@ def entry(member: Any) -> Iterator[str]:
             if isinstance(part, property):
                 lines.append(f"- `{name}`: {part.__doc__}")
             elif not name.startswith(("_", "tree_")):
-                lines.append(f"- {call(name, getattr(member, name))}: {part.__doc__}")
+                description = textwrap.indent(markdown(part.__doc__), "  ").lstrip()
+                lines.append(f"- {call(name, getattr(member, name))}: {description}")
         yield "\n".join(lines)
 
 

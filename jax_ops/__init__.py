@@ -14,6 +14,7 @@ from jax_ops.ops.attention import (
     varlen_attention,
     varlen_attention_qkv,
 )
+from jax_ops.ops.bert_norm import bert_add_norm, bert_embedding, ref_bert_add_norm, ref_bert_embedding
 from jax_ops.ops.cache import kv_append, ref_kv_append
 from jax_ops.ops.contexts import (
     compact_inputs,
@@ -51,7 +52,7 @@ from jax_ops.ops.gpt_masks import (
     update_padding_count,
 )
 from jax_ops.ops.gpt_settings import optional_arg, seq_limit_len
-from jax_ops.ops.linear import bert_linear_residual, ref_bert_linear_residual
+from jax_ops.ops.linear import bert_linear_residual, linear, ref_bert_linear_residual, ref_linear
 from jax_ops.ops.lists import (
     attention_batch,
     cat_batch,
@@ -89,14 +90,16 @@ from jax_ops.ops.nested_linear import (
     ref_nested_linear,
     ref_nested_matmul,
 )
-from jax_ops.ops.norm import bert_add_norm, bert_embedding, ref_bert_add_norm, ref_bert_embedding
+from jax_ops.ops.norm import layer_norm, ref_layer_norm, ref_rms_norm, rms_norm
 from jax_ops.ops.packed import Ragged
+from jax_ops.ops.pooling import nested_pool, ref_nested_pool
 from jax_ops.ops.ragged import (
     jagged_to_padded_dense,
     padded_dense_to_jagged,
     ref_jagged_to_padded_dense,
     ref_padded_dense_to_jagged,
 )
+from jax_ops.ops.rope import ref_rope, rope
 
 if TYPE_CHECKING:
     from jax_ops.text import Answer, Classification, Generation, load
@@ -124,6 +127,8 @@ __all__ = [
     "jagged_to_padded_dense",
     "kv_append",
     "last_token_hidden_state",
+    "layer_norm",
+    "linear",
     "load",
     "mask_padding_tokens",
     "matmul_batch",
@@ -133,6 +138,7 @@ __all__ = [
     "nested_addmm",
     "nested_linear",
     "nested_matmul",
+    "nested_pool",
     "nested_softmax",
     "nested_to_mask",
     "optional_arg",
@@ -154,6 +160,8 @@ __all__ = [
     "ref_jagged_to_padded_dense",
     "ref_kv_append",
     "ref_last_token_hidden_state",
+    "ref_layer_norm",
+    "ref_linear",
     "ref_mask_padding_tokens",
     "ref_matmul_batch",
     "ref_matmul_transb_batch",
@@ -162,9 +170,12 @@ __all__ = [
     "ref_nested_addmm",
     "ref_nested_linear",
     "ref_nested_matmul",
+    "ref_nested_pool",
     "ref_nested_softmax",
     "ref_nested_to_mask",
     "ref_padded_dense_to_jagged",
+    "ref_rms_norm",
+    "ref_rope",
     "ref_set_alibi_mask_value",
     "ref_softmax_batch",
     "ref_split_batch",
@@ -176,6 +187,8 @@ __all__ = [
     "ref_update_padding_count",
     "ref_varlen_attention",
     "ref_varlen_attention_qkv",
+    "rms_norm",
+    "rope",
     "seq_limit_len",
     "set_alibi_mask_value",
     "softmax_batch",

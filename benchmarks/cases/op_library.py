@@ -63,6 +63,20 @@ def weight(*shape: int) -> jax.Array:
     return rand(*shape, scale=0.03)
 
 
+def layer_cases() -> Iterator[Case]:
+    rows, wide_rows = lambda: rand(TOKENS, HIDDEN), lambda: rand(BATCH * STEPS // 4, WIDTH)
+    projection = lambda: [rows(), weight(4 * HIDDEN, HIDDEN), rand(4 * HIDDEN)]
+    for activation in ("gelu", "swiglu"):
+        yield Case(
+            "linear", projection, {"activation": activation}, memory_bound=False, calls=8, variant=f":{activation}"
+        )
+    yield Case("layer_norm", lambda: [rows(), rand(HIDDEN), rand(HIDDEN)])
+    yield Case("rms_norm", lambda: [wide_rows(), rand(WIDTH)])
+    yield Case("rms_norm", lambda: [rand(BATCH * STEPS // 4, HEADS, HEAD), rand(HEAD)], variant=":heads")
+    yield Case("rope", lambda: [rand(BATCH * STEPS // 4, HEADS, HEAD), ints(STEPS, BATCH * STEPS // 4)])
+    yield Case("nested_pool", lambda: [packed(HIDDEN)])
+
+
 def bert_cases() -> Iterator[Case]:
     rows, vector = lambda: rand(TOKENS, HIDDEN), lambda: rand(HIDDEN)
     tables = (VOCABULARY, MAX_LEN, 2)
@@ -220,7 +234,7 @@ def distinct(rows: int, draws: int) -> int:
 
 def rows() -> Iterator[Row]:
     yield Row("copy/1GiB-moved/xla", _copy)
-    for case in (*bert_cases(), *ragged_cases(), *attention_cases(), *gpt_cases()):
+    for case in (*layer_cases(), *bert_cases(), *ragged_cases(), *attention_cases(), *gpt_cases()):
         for who, implementation in SIDES.items():
             yield Row(f"op/{case.op}{case.variant}/{who}", _prepare, case, implementation)
 

@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "attention/problem.h"
-#include "bert/norm.h"
 #include "common/chain.h"
 #include "common/handler.h"
 #include "gemm/linear.h"
+#include "norm/norm.h"
 
 namespace jax_ops {
 namespace {

@@ -2,7 +2,7 @@
 // A frequent id, such as token type 0, would be one long chain of loads, so whole chunks are summed first.
 #include <cub/device/device_radix_sort.cuh>
 
-#include "bert/norm_backward.h"
+#include "bert/lookup_backward.h"
 #include "common/loops.h"
 
 namespace jax_ops {

@@ -1,5 +1,6 @@
-#include "bert/norm_backward.h"
+#include "bert/lookup_backward.h"
 #include "common/handler.h"
+#include "norm/backward.h"
 
 namespace jax_ops {
 namespace {

@@ -1,5 +1,5 @@
-#include "bert/norm.h"
 #include "common/handler.h"
+#include "norm/norm.h"
 
 namespace jax_ops {
 

@@ -50,7 +50,7 @@ std::vector<T> Normalized(const StepLinear& op) {
   const int64_t width = op.input.dim(-1);
   std::vector<T> values(op.input.as<T>(), op.input.as<T>() + op.input.size());
   for (T* row = values.data(); row < values.data() + values.size(); row += width) {
-    const double mean = shift ? std::accumulate(row, row + width, 0.0) / width : 0;
+    const double mean = op.norm_kind == NormKind::kLayer ? std::accumulate(row, row + width, 0.0) / width : 0;
     double squares = 0;
     for (int64_t i = 0; i < width; ++i) squares += (row[i] - mean) * (row[i] - mean);
     const double scale = 1 / std::sqrt(squares / width + op.epsilon);
@@ -58,25 +58,6 @@ std::vector<T> Normalized(const StepLinear& op) {
       row[i] = T((row[i] - mean) * scale * gain[i] + (shift ? shift[i] : 0.f));
   }
   return values;
-}
-
-// Not the general linear layer, which would round the gates and values before their product.
-template <class T>
-void ProjectGated(const Cpu& cpu, const StepLinear& op, const T* input) {
-  const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1), inner = op.input.dim(-1);
-  const T *weight = op.weight.as<T>(), *bias = op.bias.as<T>();
-  const std::vector<float> inputs(input, input + rows * inner);
-  const auto project = [&](int64_t row, int64_t column) {
-    return Dot(inputs.data() + row * inner, weight + column * inner, inner) + (bias ? bias[column] : 0.f);
-  };
-  cpu.ParallelFor(columns, Cpu::Grain(inner), [&](int64_t begin, int64_t end) {
-    for (int64_t column = begin; column < end; ++column) {
-      for (int64_t row = 0; row < rows; ++row) {
-        const float gate = project(row, column), value = project(row, columns + column);
-        op.out.as<T>()[row * columns + column] = T(gate / (1 + std::exp(-gate)) * value);
-      }
-    }
-  });
 }
 
 }  // namespace
@@ -106,8 +87,13 @@ void Run(const Cpu& cpu, const StepLinear& op) {
     std::vector<T> normed;
     Tensor input = op.input;
     if (op.norm_weight) input.data = (normed = Normalized<T>(op)).data();
-    if (op.gated) return ProjectGated(cpu, op, input.as<T>());
-    Run(cpu, Linear{input, op.weight, op.bias, op.out, op.activation, {}, op.residual});
+    Run(cpu, Linear{.input = input,
+                    .weight = op.weight,
+                    .bias = op.bias,
+                    .out = op.out,
+                    .activation = op.activation,
+                    .residual = op.residual,
+                    .gated = op.gated});
   });
 }
 

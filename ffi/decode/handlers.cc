@@ -10,8 +10,8 @@ namespace jax_ops {
 namespace {
 
 StepLinear Activated(StepLinear op, const Call& call) {
-  op.gated = call.text("activation") == "swiglu";
-  op.activation = op.gated ? Activation::kNone : ActivationNamed(call.text("activation"));
+  op.gated = IsGated(call.text("activation"));
+  op.activation = ActivationNamed(call.text("activation"));
   return op;
 }
 
@@ -32,9 +32,9 @@ JAX_OPS_HANDLER(step_attention) {
 
 JAX_OPS_HANDLER(step_linear) {
   const auto [input, weight, bias, norm_weight, norm_bias, residual] = call.operands<6>();
-  Run(device,
-      Activated({input, weight, bias, norm_weight, norm_bias, residual, call.result(), call.real("epsilon")},
-                call));
+  StepLinear op{input, weight, bias, norm_weight, norm_bias, residual, call.result(), call.real("epsilon")};
+  if (norm_weight) op.norm_kind = NormKindNamed(call.text("norm"));
+  Run(device, Activated(op, call));
 }
 
 JAX_OPS_HANDLER(step_layers) {
@@ -69,9 +69,15 @@ JAX_OPS_HANDLER(step_layers) {
     const auto part = [&](int which) { return operands[4 + which * layers + layer]; };
     const auto after_norm = [&](const Tensor& input, Part norm, Part matrix, const Tensor& result,
                                 const Tensor& upcoming) {
-      return StepLinear{input,   part(matrix), part(matrix + 1), part(norm), part(norm + 1),
-                        {},      result,       epsilon,          {},         false,
-                        upcoming};
+      return StepLinear{.input = input,
+                        .weight = part(matrix),
+                        .bias = part(matrix + 1),
+                        .norm_weight = part(norm),
+                        .norm_bias = part(norm + 1),
+                        .out = result,
+                        .epsilon = epsilon,
+                        .upcoming = upcoming,
+                        .norm_kind = NormKindNamed(call.text("norm"))};
     };
     const auto onto = [&](const Tensor& residual, const Tensor& input, Part matrix, const Tensor& upcoming) {
       return StepLinear{input, part(matrix), part(matrix + 1), {}, {}, residual, out, epsilon,

@@ -29,6 +29,7 @@ struct Params {
   bool gated;
   const char* upcoming;
   int upcoming_bytes;
+  bool centred;  // a layer norm, not an RMS norm
 
   // Slots number the weight's rows so that a gate and its value are neighbours, and meet in one lane.
   __device__ int64_t WeightRow(int slot) const {
@@ -90,9 +91,10 @@ struct Outputs {
 
   __device__ void Finish(float2 sums, const Addends& addends) const {
     float first = sums.x + addends.biases[0][0], second = sums.y + addends.biases[1][0];
-    WithActivation<T>(p.activation,
-                      [&](auto activate) { first = activate(first), second = activate(second); });
-    if (p.gated) first = __fdividef(first, 1 + Exp2(-kLog2E * first)) * second;
+    WithActivation<T>(p.activation, [&](auto activate) {
+      first = activate(first) * (p.gated ? second : 1);
+      second = activate(second);
+    });
     p.out[at] = T(first + addends.residuals[0][0]);
     if (count == 2) p.out[at + 1] = T(second + addends.residuals[1][0]);
   }
@@ -147,8 +149,8 @@ __global__ void __launch_bounds__(32 * kWarps, 24 / kWarps) Project(const __grid
   PrefetchUpcoming(p);
   AwaitPredecessor();
   load_inputs(0);
-  const Pack<T, 2> origins[] = {LoadIf<1>(kNorm && p.norm_bias && has_row(0), input_row(0)),
-                                LoadIf<1>(kNorm && p.norm_bias && has_row(1), input_row(1))};
+  const Pack<T, 2> origins[] = {LoadIf<1>(kNorm && p.centred && has_row(0), input_row(0)),
+                                LoadIf<1>(kNorm && p.centred && has_row(1), input_row(1))};
 
   // In the end, two warps finish a tile at a time.
   constexpr int kTurns = CeilDiv(kMostTiles, kWarps / 2);
@@ -187,7 +189,7 @@ __global__ void __launch_bounds__(32 * kWarps, 24 / kWarps) Project(const __grid
       for (int i = 0; i < kWarps; i += 4) {
         sum += warp_moments[r + 8 * half][i + c].x, squares += warp_moments[r + 8 * half][i + c].y;
       }
-      const float share = __fdividef(1, p.inner), offset = p.norm_bias ? Sum<4>(sum) * share : 0;
+      const float share = __fdividef(1, p.inner), offset = p.centred ? Sum<4>(sum) * share : 0;
       means[half] = moments[half].origin + offset;
       scales[half] = rsqrtf(fmaxf(Sum<4>(squares) * share - offset * offset, 0) + p.epsilon);
     }
@@ -273,7 +275,8 @@ void Run(const Cuda& cuda, const StepLinear& op) {
                       op.activation,
                       op.gated,
                       static_cast<const char*>(op.upcoming.data),
-                      static_cast<int>(std::min(op.upcoming.bytes(), kMostUpcomingBytes))};
+                      static_cast<int>(std::min(op.upcoming.bytes(), kMostUpcomingBytes)),
+                      op.norm_kind == NormKind::kLayer};
     if (op.norm_weight) return LaunchProject<T, true, 2, 12>(cuda, p);
     p.inner <= 768 ? LaunchProject<T, false, 2, 12>(cuda, p) : LaunchProject<T, false, 6, 16>(cuda, p);
   });

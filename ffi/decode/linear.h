@@ -3,17 +3,19 @@
 #pragma once
 
 #include "gemm/linear.h"
+#include "norm/norm.h"
 
 namespace jax_ops {
 
 struct StepLinear {
   Tensor input, weight, bias;
-  Tensor norm_weight, norm_bias;  // both for a layer norm, the weight alone for an RMS norm, or neither
+  Tensor norm_weight, norm_bias;  // without the weight there is no norm
   Tensor residual, out;
   float epsilon;
   Activation activation;
-  bool gated;       // SwiGLU in place of the activation: the weight's first half holds the gates
+  bool gated;       // as in Linear
   Tensor upcoming;  // a weight that a later kernel reads, to be fetched into the L2 cache meanwhile
+  NormKind norm_kind;
 };
 
 void Run(const Cpu& cpu, const StepLinear& op);

@@ -40,6 +40,8 @@ __device__ inline float GeluTanh(float x) {
   return __fdividef(x, 1 + Exp2(-2 * 0.79788456f * kLog2E * x * fmaf(0.044715f * x, x, 1)));
 }
 
+__device__ inline float Silu(float x) { return __fdividef(x, 1 + Exp2(-kLog2E * x)); }
+
 // Calls body(function) with the activation as a functor, so that the choice is made outside of the loops.
 template <class T, class Body>
 __device__ inline void WithActivation(Activation activation, Body body) {
@@ -49,6 +51,8 @@ __device__ inline void WithActivation(Activation activation, Body body) {
     body([](float x) { return GeluTanh(x); });
   else if (activation == Activation::kRelu)
     body([](float x) { return Relu(x); });
+  else if (activation == Activation::kSilu)
+    body([](float x) { return Silu(x); });
 }
 
 }  // namespace jax_ops

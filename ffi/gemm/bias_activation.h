@@ -8,6 +8,7 @@ namespace jax_ops {
 struct BiasActivation {
   Tensor input, bias, out;
   Activation activation;
+  bool gated;  // as in Linear
 };
 
 void Run(const Cuda& cuda, const BiasActivation& op);

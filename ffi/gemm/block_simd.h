@@ -8,9 +8,11 @@ class BlockProduct {
  public:
   static constexpr int kRows = kLanes == 16 ? 8 : 6;
 
-  // The most columns that a block may have.
-  static int64_t Width(int64_t depth) {
-    return Clamp<int64_t>(kPackedFloats / kPanel / std::max<int64_t>(depth, 1), 3, kMaxPanels) * kPanel;
+  // The most columns that a block may have in each of `parts` that lie side by side.
+  static int64_t Width(int64_t depth, int parts) {
+    const int64_t panels =
+        Clamp<int64_t>(kPackedFloats / kPanel / std::max<int64_t>(depth, 1), 3, kMaxPanels);
+    return CeilDiv(panels, parts) * kPanel;
   }
 
   BlockProduct(int64_t depth, int64_t columns)
@@ -23,8 +25,15 @@ class BlockProduct {
   // Takes the right factor as [columns, depth].
   template <class T>
   void PackRows(const T* right) {
-    for (int64_t first = 0; first < columns_; first += kPanel) {
-      PackTransposed(right + first * depth_, depth_, columns_ - first, depth_, panels_ + first * stride_);
+    PackRows(right, 0, columns_);
+  }
+
+  // Takes a part of it as [count, depth], for the columns from `start` on. That is a multiple of kPanel.
+  template <class T>
+  void PackRows(const T* right, int64_t start, int64_t count) {
+    for (int64_t first = 0; first < count; first += kPanel) {
+      PackTransposed(right + first * depth_, depth_, count - first, depth_,
+                     panels_ + (start + first) * stride_);
     }
   }
 
@@ -84,10 +93,10 @@ class BlockGrid {
     int64_t row, rows, column, columns;
   };
 
-  BlockGrid(int64_t rows, int64_t columns, int64_t depth, int64_t wanted = 1)
+  BlockGrid(int64_t rows, int64_t columns, int64_t depth, int64_t wanted = 1, int parts = 1)
       : rows_(rows), columns_(columns) {
     if (rows == 0 || columns == 0) return;
-    const int64_t fewest_across = CeilDiv(columns, BlockProduct::Width(depth));
+    const int64_t fewest_across = CeilDiv(columns, BlockProduct::Width(depth, parts));
     down_ = std::max(CeilDiv(rows, kMaxRows), std::min(CeilDiv(wanted, fewest_across), rows / kMinRows));
     across_ = Clamp(CeilDiv(wanted, down_), fewest_across, CeilDiv(columns, kPanel));
   }

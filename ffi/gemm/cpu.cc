@@ -1,5 +1,5 @@
-#include "bert/norm.h"
 #include "gemm/linear.h"
+#include "norm/norm.h"
 
 #define SIMD_SOURCE "gemm/linear_simd.h"
 #include "common/simd.h"

@@ -12,14 +12,15 @@ struct Epilogue {
   static constexpr int kOwnRows = 2 * S::kSlabs;                      // that one thread holds
   static constexpr int kSquares = S::kStripColumns / 16 * S::kSlabs;  // in one warp's part of a strip
 
-  float (&sums)[S::kSlabs][S::kColumns / 8][4];
+  float (&sums)[S::kSlabs][S::kWeightRows / 8][4];
   Shared<S>& shared;
   int side;
   int& parity;  // of the results that this warpgroup has written
 
   // Goes over the tile in squares of 16 x 16. `element(sum, row, strip, pair, odd, residual)` sees each
   // accumulator with this thread's row, and its column as the `odd` half of a `pair` in a `strip`. With
-  // kWrite, what it returns is the result.
+  // kWrite, what it returns is the result. In a gated tile it is `element(gate, value)`, with the biases
+  // added.
   template <bool kAwait, bool kResidual, bool kWrite, class Element>
   __device__ void Pass(Element element) {
     const int lane = threadIdx.x % 32, lane_row = threadIdx.x % kWarpgroup / 32 * 16 + lane % 16;
@@ -39,11 +40,20 @@ struct Epilogue {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int slab = square % S::kSlabs, block = square / S::kSlabs * 2 + i / 2;
-          const int row = 2 * slab + i % 2, pair = 4 * block + lane % 4;
-          float* own = &sums[slab][index * S::kStripColumns / 8 + block][i % 2 * 2];
-          const float2 residual = UnpackPair<T>(squares[square][i]);
-          squares[square][i] = PackPair<T>(element(own[0], row, strip, pair, false, residual.x),
-                                           element(own[1], row, strip, pair, true, residual.y));
+          const int pair = 4 * block + lane % 4;
+          const int tile_block = index * S::kStripColumns / 8 + block;
+          float* own = &sums[slab][tile_block][i % 2 * 2];
+          if constexpr (S::kGated) {
+            const float* value = &sums[slab][S::kColumns / 8 + tile_block][i % 2 * 2];
+            const float2 gate_bias = strip.bias[0][pair], value_bias = strip.bias[1][pair];
+            squares[square][i] = PackPair<T>(element(own[0] + gate_bias.x, value[0] + value_bias.x),
+                                             element(own[1] + gate_bias.y, value[1] + value_bias.y));
+          } else {
+            const int row = 2 * slab + i % 2;
+            const float2 residual = UnpackPair<T>(squares[square][i]);
+            squares[square][i] = PackPair<T>(element(own[0], row, strip, pair, false, residual.x),
+                                             element(own[1], row, strip, pair, true, residual.y));
+          }
         }
       }
       if (kWrite) {
@@ -62,9 +72,19 @@ struct Epilogue {
   __device__ void Write(Activate activate) {
     Pass<true, kResidual, true>(
         [&](float sum, int, const Strip<S>& strip, int pair, bool odd, float residual) {
-          sum = activate(sum + Half(strip.bias[pair], odd));
+          sum = activate(sum + Half(strip.bias[0][pair], odd));
           return kResidual ? sum + residual : sum;
         });
+  }
+
+  __device__ void WriteGated(const Params<T>& p) {
+    if (p.out_count > 1) {
+      Pass<true, false, true>([](float gate, float) { return gate; });
+      Pass<true, false, true>([](float, float value) { return value; });
+    }
+    WithActivation<T>(p.activation, [&](auto activate) {
+      Pass<true, false, true>([&](float gate, float value) { return activate(gate) * value; });
+    });
   }
 
   // Each block centres its part of a row on its own mean; the parts then combine by Chan's formula.
@@ -72,7 +92,7 @@ struct Epilogue {
     float mean[kOwnRows] = {}, squares[kOwnRows] = {};
     Pass<true, true, false>(
         [&](float& sum, int row, const Strip<S>& strip, int pair, bool odd, float residual) {
-          return mean[row] += sum += Half(strip.bias[pair], odd) + residual;
+          return mean[row] += sum += Half(strip.bias[0][pair], odd) + residual;
         });
 #pragma unroll
     for (float& value : mean) value = Sum<4>(value) * (1.f / S::kColumns);

@@ -9,22 +9,31 @@ namespace {
 // The CPU has no use for this pass: its GEMM takes every shape, with the activation fused.
 void AddAndActivate(const Cuda& cuda, const Call& call) {
   const auto [input, bias] = call.operands<2>();
-  Run(cuda, BiasActivation{input, bias, call.result(), ActivationNamed(call.text("activation"))});
+  const std::string_view name = call.text("activation");
+  Run(cuda, BiasActivation{input, bias, call.result(), ActivationNamed(name), IsGated(name)});
 }
 [[maybe_unused]] const bool activation_added = Register<Cuda, AddAndActivate>("bias_activation");
 #endif
 
-}  // namespace
-
-JAX_OPS_HANDLER(linear) {
+Linear ActivatedLinear(const Call& call, const Tensor& out, const Tensor& pre_activation) {
   const auto [input, weight, bias] = call.operands<3>();
-  Run(device, Linear{input, weight, bias, call.result(), ActivationNamed(call.text("activation"))});
+  const std::string_view name = call.text("activation");
+  return {.input = input,
+          .weight = weight,
+          .bias = bias,
+          .out = out,
+          .activation = ActivationNamed(name),
+          .pre_activation = pre_activation,
+          .gated = IsGated(name)};
 }
 
+}  // namespace
+
+JAX_OPS_HANDLER(linear) { Run(device, ActivatedLinear(call, call.result(), {})); }
+
 JAX_OPS_HANDLER(linear_with_pre_activation) {
-  const auto [input, weight, bias] = call.operands<3>();
   const auto [out, pre_activation] = call.results<2>();
-  Run(device, Linear{input, weight, bias, out, ActivationNamed(call.text("activation")), pre_activation});
+  Run(device, ActivatedLinear(call, out, pre_activation));
 }
 
 JAX_OPS_HANDLER(bert_linear_residual) {

@@ -8,24 +8,32 @@
 
 namespace jax_ops {
 
-enum class Activation { kNone, kRelu, kGelu, kGeluTanh };
+enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 
+// Whether the activated first half of the sums multiplies the second half.
+inline bool IsGated(std::string_view name) {
+  return name == "swiglu" || name == "geglu" || name == "geglu_tanh";
+}
+
+// For a gated activation, the function that its gates pass through.
 inline Activation ActivationNamed(std::string_view name) {
   if (name == "relu") return Activation::kRelu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "gelu" || name == "geglu") return Activation::kGelu;
+  if (name == "gelu_tanh" || name == "geglu_tanh") return Activation::kGeluTanh;
+  if (name == "silu" || name == "swiglu") return Activation::kSilu;
   Require(name == "none", "unknown activation");
   return Activation::kNone;
 }
 
 struct Linear {
   Tensor input, weight, bias;  // [..., k], [n, k], [n]
-  Tensor out;                  // [..., n]
+  Tensor out;                  // [..., n], or [..., n / 2] if gated
   Activation activation = Activation::kNone;
   Tensor pre_activation;  // a second result, for the backward pass: input @ weight.T + bias
   Tensor residual;        // never together with an activation; may be `out` itself
   Tensor norm_weight, norm_bias;
   float epsilon = 0;
+  bool gated = false;  // the weight's first half makes the gates, and its second half the values
 };
 
 void Run(const Cpu& cpu, const Linear& op);

@@ -30,9 +30,16 @@ __device__ void LoadOperands(Shared<S>& shared, const Params<T>& p) {
       full.ArriveExpecting(kInput * sizeof(stage.input) + kWeight * sizeof(stage.weight));
       if (kInput)
         LoadBox(stage.input[own_rows], p.input, full, int2{step * kDepth, place.row + own_rows}, p.abreast);
-      if (kWeight)
+      if constexpr (kWeight && S::kGated) {
+        // In a cluster of two, one block loads the gates for both, and the other the values.
+        for (int part = ClusterRank(); part < S::kParts; part += p.stacked) {
+          LoadBox(stage.weight[part * S::kColumns], p.weight, full,
+                  int2{step * kDepth, part * p.columns + place.column}, p.stacked);
+        }
+      } else if (kWeight) {
         LoadBox(stage.weight[own_columns], p.weight, full, int2{step * kDepth, place.column + own_columns},
                 p.stacked);
+      }
     }
   }
 }
@@ -46,7 +53,11 @@ __device__ void ServeStrip(Strip<S>& strip, int index, const Params<T>& p) {
     const Place place = PlaceOf<S>(p, tile);
     const int column = place.column + index * S::kStripColumns;
     if (const int own = column + 2 * lane; 2 * lane < S::kStripColumns && own < p.columns) {
-      strip.bias[lane] = p.bias ? float2{p.bias[own], p.bias[own + 1]} : float2{};
+#pragma unroll
+      for (int part = 0; part < S::kParts; ++part) {
+        const int at = part * p.columns + own;
+        strip.bias[part][lane] = p.bias ? float2{p.bias[at], p.bias[at + 1]} : float2{};
+      }
       if (kNorm) strip.norm_weight[lane] = {p.norm_weight[own], p.norm_weight[own + 1]};
       if (kNorm) strip.norm_bias[lane] = {p.norm_bias[own], p.norm_bias[own + 1]};
     }
@@ -96,7 +107,7 @@ __device__ void MultiplyTiles(Shared<S>& shared, const Params<T>& p, int warp) {
   typename Ring<S::kStages>::Cursor at;
   at.Skip(side * p.steps);
   for (int tile = ClusterIndex() + side * ClusterCount(); tile < p.tiles; tile += 2 * ClusterCount()) {
-    float sums[S::kSlabs][S::kColumns / 8][4] = {};
+    float sums[S::kSlabs][S::kWeightRows / 8][4] = {};
     Pin(sums);
     const auto multiply = [&]<int kSlabs> {
       int previous = 0;
@@ -130,6 +141,8 @@ __device__ void MultiplyTiles(Shared<S>& shared, const Params<T>& p, int warp) {
     const auto unchanged = [](float x) { return x; };
     if constexpr (kNorm) {
       epilogue.WriteNormalized(p, shared.statistics[warp]);
+    } else if constexpr (S::kGated) {
+      epilogue.WriteGated(p);
     } else if (p.has_residual) {
       epilogue.template Write<true>(unchanged);
     } else {
@@ -181,22 +194,22 @@ void LaunchLinear(const Cuda& cuda, const Linear& op, int stacked, int abreast) 
   const int tiles_across = CeilDiv(columns, S::kColumns * abreast),
             tiles = CeilDiv(rows, S::kRows * stacked) * tiles_across;
   const int halved = S::kSlabs > 1 && tiles % clusters <= clusters / 2 ? tiles % clusters : 0;
-  const auto strips_of = [&](const Tensor& tensor) {
-    return tensor ? TensorMap(tensor.data, {{columns, 1, S::kStripColumns}, {rows, columns, kSlabRows}})
-                  : CUtensorMap{};
+  const auto strips_of = [&](const Tensor& tensor, int part = 0) {
+    return TensorMap(tensor.as<T>() + part * columns,
+                     {{columns, 1, S::kStripColumns}, {rows, tensor.dim(-1), kSlabRows}});
   };
-  const Params<T> p{
+  const int weight_box = S::kGated ? S::kColumns : S::kColumns / stacked;
+  Params<T> p{
       .input = TensorMap(op.input.data, {{depth, 1, kDepth}, {rows, depth, S::kRows / abreast}}),
-      .weight = TensorMap(op.weight.data, {{depth, 1, kDepth}, {columns, depth, S::kColumns / stacked}}),
-      .residual = strips_of(op.residual),
-      .outs = {strips_of(op.pre_activation ? op.pre_activation : op.out), strips_of(op.out)},
+      .weight = TensorMap(op.weight.data, {{depth, 1, kDepth}, {op.weight.dim(0), depth, weight_box}}),
+      .residual = op.residual ? strips_of(op.residual) : CUtensorMap{},
       .bias = op.bias.as<T>(),
       .norm_weight = Weights<T>(op.norm_weight),
       .norm_bias = Weights<T>(op.norm_bias),
       .epsilon = op.epsilon,
       .activation = op.activation,
       .has_residual = static_cast<bool>(op.residual),
-      .out_count = op.pre_activation ? 2 : 1,
+      .out_count = op.pre_activation ? S::kParts + 1 : 1,
       .columns = static_cast<int>(columns),
       .steps = static_cast<int>(CeilDiv(depth, kDepth)),
       .stacked = stacked,
@@ -206,27 +219,39 @@ void LaunchLinear(const Cuda& cuda, const Linear& op, int stacked, int abreast) 
       .tiles_across = tiles_across,
       // Layers with and without a residual take turns, so each starts on the rows that are still in L2.
       .last_tile = op.residual ? 0 : tiles - 1};
+  for (int part = 0; part < p.out_count - 1; ++part) p.outs[part] = strips_of(op.pre_activation, part);
+  p.outs[p.out_count - 1] = strips_of(op.out);
   grid.blocks *= std::min(p.tiles, clusters);
   Launch(cuda, kernel, grid, p);
 }
 
+template <class LargeTile, class SmallTile, class T>
+void LaunchWithoutNorm(const Cuda& cuda, const Linear& op) {
+  const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1);
+  if (5 * CeilDiv(rows, LargeTile::kRows) * CeilDiv(columns, LargeTile::kColumns) < cuda.multiprocessors) {
+    LaunchLinear<SmallTile, T, false>(cuda, op, 1, 1);
+  } else {
+    LaunchLinear<LargeTile, T, false>(cuda, op, rows > LargeTile::kRows ? 2 : 1, 1);
+  }
+}
+
 }  // namespace
 
-// `_unsupported` in jax_ops/ops/linear.py keeps other problems away.
+// `gemm_obstacle` in jax_ops/ops/linear.py keeps other problems away.
 void Run(const Cuda& cuda, const Linear& op) {
   Require(cuda.capability == 90, "this program was compiled for a Hopper GPU");
   const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1);
   Require(columns % 8 == 0 && op.input.dim(-1) % 8 == 0 && rows < 1 << 30,
           "the kernel does not take this shape");
-  Require(!op.pre_activation || op.activation != Activation::kNone, "there is no activation");
+  Require(!(op.pre_activation || op.gated) || op.activation != Activation::kNone, "there is no activation");
   DispatchHalf(op.input, [&]<class T> {
     if (op.norm_weight) {
       Require(op.residual && (columns == 384 || columns == 768), "a normalised row must fill a cluster");
       LaunchLinear<Large, T, true>(cuda, op, 1, columns / Large::kColumns);
-    } else if (5 * CeilDiv(rows, Large::kRows) * CeilDiv(columns, Large::kColumns) < cuda.multiprocessors) {
-      LaunchLinear<Small, T, false>(cuda, op, 1, 1);
+    } else if (op.gated) {
+      LaunchWithoutNorm<LargeGated, SmallGated, T>(cuda, op);
     } else {
-      LaunchLinear<Large, T, false>(cuda, op, rows > Large::kRows ? 2 : 1, 1);
+      LaunchWithoutNorm<Large, Small, T>(cuda, op);
     }
   });
 }

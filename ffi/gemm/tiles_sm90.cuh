@@ -11,28 +11,36 @@ inline constexpr int kSlabRows = 64;  // of one wgmma
 inline constexpr int kMaxCluster = 4;
 
 // A tile's result leaves in strips, each as wide as a TMA box can be.
-template <int kSlabCount, int kStripCount, int kStripWidth, int kStageCount>
+template <int kSlabCount, int kStripCount, int kStripWidth, int kStageCount, bool kIsGated = false>
 struct Shape {
   static constexpr int kSlabs = kSlabCount, kStrips = kStripCount, kStripColumns = kStripWidth,
                        kStages = kStageCount;
   static constexpr int kRows = kSlabs * kSlabRows, kColumns = kStrips * kStripColumns;
+  // A gated tile multiplies by two parts of the weight, side by side: its columns' gates, then their values.
+  // So a gate and its value meet in one thread.
+  static constexpr bool kGated = kIsGated;
+  static constexpr int kParts = kGated ? 2 : 1, kWeightRows = kParts * kColumns;
   // Two blocks of small tiles fit a multiprocessor, so a chained kernel can load its weights during its
   // predecessor.
   static constexpr bool kIsSmall = kSlabs == 1;
 };
 using Large = Shape<2, 3, 64, 4>;  // 128 x 192, which divides every width of BERT and MiniLM
 using Small = Shape<1, 1, 32, 8>;  // spreads a few rows over all multiprocessors
+using LargeGated = Shape<2, 3, 32, 4, true>;
+using SmallGated = Shape<1, 1, 32, 6, true>;
 
 template <class T>
 struct Params {
-  CUtensorMap input, weight, residual, outs[2];  // the pre-activation if it is wanted, then the result
+  CUtensorMap input, weight, residual;
+  CUtensorMap outs[3];  // the pre-activation's parts if it is wanted, then the result
   const T* bias;
   Weights<T> norm_weight, norm_bias;
   float epsilon;
   Activation activation;
   bool has_residual;
   int out_count;
-  int columns, steps;
+  int columns;           // of the result
+  int steps;             // along k
   int stacked, abreast;  // a cluster's blocks along the rows and along the columns; one of the two is 1
   // Counted in clusters. Tiles from `whole_tiles` on are halves, which shorten a last round that is mostly
   // idle.
@@ -61,7 +69,8 @@ __device__ Place PlaceOf(const Params<T>& p, int tile) {
 template <class S>
 struct Strip {
   alignas(1024) uint16_t values[S::kSlabs][kSlabRows][S::kStripColumns];
-  float2 bias[S::kStripColumns / 2], norm_weight[S::kStripColumns / 2], norm_bias[S::kStripColumns / 2];
+  float2 bias[S::kParts][S::kStripColumns / 2];
+  float2 norm_weight[S::kStripColumns / 2], norm_bias[S::kStripColumns / 2];
   Barrier ready[2], written;
 };
 
@@ -75,7 +84,7 @@ struct Statistics {
 template <class S>
 struct Shared {
   struct alignas(1024) {
-    uint16_t input[S::kRows][kDepth], weight[S::kColumns][kDepth];
+    uint16_t input[S::kRows][kDepth], weight[S::kWeightRows][kDepth];
   } stages[S::kStages];
   Strip<S> strips[S::kStrips];
   Ring<S::kStages> ring;

@@ -11,9 +11,9 @@ from jax_ops._core import Implementation
 from jax_ops.models.bert_config import BertConfig
 from jax_ops.ops.attention import varlen_attention_qkv
 from jax_ops.ops.attention_reference import dropout_keeps
+from jax_ops.ops.bert_norm import bert_add_norm, bert_embedding
 from jax_ops.ops.layers import LayerWeights
 from jax_ops.ops.linear import linear
-from jax_ops.ops.norm import bert_add_norm, bert_embedding
 from jax_ops.ops.packed import Ragged
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_ops.models.checkpoint_files import Companions
 from jax_ops.models.options import ACTIVATIONS, check_fixed, read_choice, read_option
+from jax_ops.ops.norm import NormKind
 
 # Options of transformers that change the computation, each with the one value that is implemented.
 _FIXED = {
@@ -59,6 +60,7 @@ class DecoderConfig:
     original: str = dataclasses.field(repr=False)  # as JSON, to be saved with whatever else it holds
     attention_bias: bool = True
     mlp_bias: bool = True
+    norm: NormKind = dataclasses.field(default="layer", kw_only=True)
     rope_frequencies: tuple[float, ...] = dataclasses.field(default=(), repr=False)
     companions: Companions = dataclasses.field(default=Companions(), repr=False)
 
@@ -155,6 +157,7 @@ def _llama(config: Mapping[str, Any]) -> dict[str, Any]:
         "head_size": head_size,
         "intermediate_size": _size(config, "intermediate_size", 11008),
         "max_length": _size(config, "max_position_embeddings", 2048),
+        "norm": "rms",
         "epsilon": read_option(config, "rms_norm_eps", 1e-6),
         "activation": "swiglu",
         "attention_bias": read_option(config, "attention_bias", False),

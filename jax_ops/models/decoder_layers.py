@@ -10,9 +10,11 @@ from jax_ops._core import Implementation
 from jax_ops.models.bert_layers import Initializer
 from jax_ops.models.decoder_config import DecoderConfig
 from jax_ops.ops.alibi import alibi_slopes
+from jax_ops.ops.linear_reference import sums_per_output
+from jax_ops.ops.norm import normalize
 from jax_ops.ops.packed import take_rows
 from jax_ops.ops.step_layers import Attend, Cache, LayerWeights, run_layers, step_layers
-from jax_ops.ops.step_linear import normalize, step_linear
+from jax_ops.ops.step_linear import step_linear
 
 
 def rotation(config: DecoderConfig, positions: jax.Array) -> jax.Array | None:
@@ -43,10 +45,10 @@ class Norm(Affine):
 
     def __init__(self, config: DecoderConfig, new: Initializer) -> None:
         super().__init__(new.full(1, config.hidden_size), config.model_type != "llama", new)
-        self.epsilon = config.epsilon
+        self.kind, self.epsilon = config.norm, config.epsilon
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return normalize(x, *self.operands(x.dtype), self.epsilon)
+        return normalize(x, *self.operands(x.dtype), self.epsilon, self.kind)
 
 
 class Layer(nnx.Module):
@@ -57,7 +59,7 @@ class Layer(nnx.Module):
             new.normal((heads + 2 * config.num_kv_heads) * config.head_size, size), config.attention_bias, new
         )
         self.attention_out = Affine(new.normal(size, heads * config.head_size), config.attention_bias, new)
-        self.up = Affine(new.normal(2 * wide if config.activation == "swiglu" else wide, size), config.mlp_bias, new)
+        self.up = Affine(new.normal(sums_per_output(config.activation) * wide, size), config.mlp_bias, new)
         self.down = Affine(new.normal(size, wide), config.mlp_bias, new)
 
     def operands(self, dtype: Any) -> LayerWeights:
@@ -103,12 +105,20 @@ class Network(nnx.Module):
         return self._logits(x, implementation), caches
 
     def _layer_arguments(self, implementation: Implementation) -> tuple[list[LayerWeights], dict[str, Any]]:
-        how = {"epsilon": self.config.epsilon, "activation": self.config.activation, "implementation": implementation}
-        return [layer.operands(self.dtype) for layer in self.layers], how
+        how = {"norm": self.config.norm, "epsilon": self.config.epsilon, "activation": self.config.activation}
+        return [layer.operands(self.dtype) for layer in self.layers], how | {"implementation": implementation}
 
     def _logits(self, x: jax.Array, implementation: Implementation, *, normed: bool = False) -> jax.Array:
         matrix = (self.tokens if self.output is None else self.output)[...].astype(x.dtype)
-        gain, shift = (None, None) if normed else self.final_norm.operands(x.dtype)
+        if normed:
+            return step_linear(x, matrix, implementation=implementation)
+        gain, shift = self.final_norm.operands(x.dtype)
         return step_linear(
-            x, matrix, norm_weight=gain, norm_bias=shift, epsilon=self.config.epsilon, implementation=implementation
+            x,
+            matrix,
+            norm=self.config.norm,
+            norm_weight=gain,
+            norm_bias=shift,
+            epsilon=self.config.epsilon,
+            implementation=implementation,
         )

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 
 from jax_ops._core import Implementation, Op, Problem, twin
 from jax_ops._core.gpus import HOPPER
+from jax_ops.ops.bert_norm import bert_add_norm
 from jax_ops.ops.linear_backward import linear_add_norm_backward, linear_backward, linear_residual_backward
-from jax_ops.ops.linear_reference import ACTIVATIONS, matmul_precision
-from jax_ops.ops.norm import bert_add_norm, layer_norm
+from jax_ops.ops.linear_reference import ACTIVATIONS, matmul_precision, sums_per_output
+from jax_ops.ops.norm import normalize
 
 
 def _sums(input: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -19,29 +20,46 @@ def _sums(input: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Ar
     return sums if bias is None else sums + bias
 
 
-def _linear(input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str) -> jax.Array:
+def _rounded_product(input: jax.Array, weight: jax.Array) -> jax.Array:
+    """Rounding at once lets cuBLAS write the 16-bit result itself."""
+    return jnp.einsum("...k,nk->...n", input, weight, precision=matmul_precision())
+
+
+def _linear(input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str, parts: int) -> jax.Array:
     return ACTIVATIONS[activation](_sums(input, weight, bias)).astype(input.dtype)
 
 
-def _linear_with_pre_activation(input: Any, weight: Any, bias: Any, *, activation: str) -> tuple[jax.Array, jax.Array]:
+def _linear_with_pre_activation(
+    input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str, parts: int
+) -> tuple[jax.Array, jax.Array]:
     sums = _sums(input, weight, bias)
     return ACTIVATIONS[activation](sums).astype(input.dtype), sums.astype(input.dtype)
 
 
-def _bias_activation(input: jax.Array, bias: jax.Array | None, *, activation: str) -> jax.Array:
+def _bias_activation(input: jax.Array, bias: jax.Array | None, *, activation: str, parts: int) -> jax.Array:
     return ACTIVATIONS[activation](input.astype(jnp.float32) + (0 if bias is None else bias)).astype(input.dtype)
 
 
-def _dot_then_activation(input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str) -> jax.Array:
-    # Rounding the product at once lets cuBLAS write the 16-bit result itself.
-    product = jnp.einsum("...k,nk->...n", input, weight, precision=matmul_precision())
+def _dot_then_activation(
+    input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str, parts: int
+) -> jax.Array:
+    product = _rounded_product(input, weight)
     if activation == "none":
         return product if bias is None else product + bias
-    return _BIAS_ACTIVATION(product, bias, activation=activation)
+    return _BIAS_ACTIVATION(product, bias, activation=activation, parts=parts)
+
+
+def _dot_then_both_results(
+    input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str, parts: int
+) -> tuple[jax.Array, jax.Array]:
+    """In jnp after the dot, so that XLA writes both in one pass."""
+    product = _rounded_product(input, weight)
+    out = _bias_activation(product, bias, activation=activation, parts=parts)
+    return out, product if bias is None else product + bias
 
 
 def _linear_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *norm: Any, epsilon: float) -> jax.Array:
-    return layer_norm(_sums(input, weight, bias) + residual, norm[0], norm[1], epsilon).astype(input.dtype)
+    return normalize(_sums(input, weight, bias) + residual, norm[0], norm[1], epsilon, "layer").astype(input.dtype)
 
 
 def _linear_then_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *norm: Any, epsilon: float) -> jax.Array:
@@ -80,6 +98,15 @@ def _norm_unsupported(problem: Problem, platform: str) -> str | None:
     return _unsupported(problem, platform)
 
 
+def _check_halves(problem: Problem) -> None:
+    if problem["n"] % problem["parts"]:
+        raise ValueError(
+            f"linear: weight must have an even number of rows for {problem['activation']!r}, the gates' and then"
+            f" the values', got {problem['n']}"
+        )
+
+
+_ACTIVATED = "Float[... n//parts]"  # the attribute `parts` is 2 for a gated activation, and otherwise 1
 _OPERANDS = "input: Float[... k], weight: Float[n k], bias: Float[n]?"
 _gemm = functools.partial(
     Op,
@@ -89,11 +116,15 @@ _gemm = functools.partial(
 )
 
 _BIAS_ACTIVATION = Op(
-    "bias_activation", "input: Float[... n], bias: Float[n]? -> Float[... n]", _bias_activation, independent=["..."]
+    "bias_activation", f"input: Float[... n], bias: Float[n]? -> {_ACTIVATED}", _bias_activation, independent=["..."]
 )
-_LINEAR = _gemm("linear", f"{_OPERANDS} -> Float[... n]", _linear, unfused=_dot_then_activation)
+_LINEAR = _gemm("linear", f"{_OPERANDS} -> {_ACTIVATED}", _linear, check=_check_halves, unfused=_dot_then_activation)
 _LINEAR_WITH_PRE_ACTIVATION = _gemm(
-    "linear_with_pre_activation", f"{_OPERANDS} -> Float[... n], Float[... n]", _linear_with_pre_activation
+    "linear_with_pre_activation",
+    f"{_OPERANDS} -> {_ACTIVATED}, Float[... n]",
+    _linear_with_pre_activation,
+    unfused=_dot_then_both_results,
+    label="linear",
 )
 _LINEAR_RESIDUAL = _gemm(
     "bert_linear_residual",
@@ -129,17 +160,49 @@ _LINEAR_RESIDUAL.define_vjp(linear_residual_backward)
 _LINEAR_ADD_NORM.define_vjp(linear_add_norm_backward, _saving_projection)
 
 
+def linear_for(
+    op_name: str,
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    *,
+    activation: str,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`linear` as a step of the op `op_name`, which its errors name. `activation` is a key of `ACTIVATIONS`."""
+    parts = sums_per_output(activation)
+    op = _LINEAR.labelled(op_name)
+    return op(input, weight, bias, activation=activation, parts=parts, implementation=implementation)
+
+
 def linear(
     input: jax.Array,
     weight: jax.Array,
     bias: jax.Array | None = None,
     *,
     activation: str | None = None,
-    label: str = "linear",
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`activation(input[..., k] @ weight[n, k].T + bias[n])`, for the models and the nested ops."""
-    return _LINEAR.labelled(label)(input, weight, bias, activation=activation or "none", implementation=implementation)
+    """`activation(input @ weight.T + bias)`.
+
+    The CPU and Hopper apply the bias and the activation inside the GEMM, so gates and values never reach memory.
+    Elsewhere XLA's dot is followed by one pass.
+
+    Args:
+        input: `[..., k]`.
+        weight: `[n, k]`, as PyTorch stores it.
+        bias: `[n]`.
+        activation: `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` or `"silu"`. Or a gated one, `"swiglu"`, `"geglu"` or
+            `"geglu_tanh"`: the first half of the `n` sums goes through silu, gelu or gelu_tanh, and multiplies the
+            second half.
+
+    Returns:
+        `[..., n]`, or `[..., n / 2]` with a gated activation.
+    """
+    names = [name for name in ACTIVATIONS if name != "none"]
+    if activation is not None and not (isinstance(activation, str) and activation in names):
+        raise ValueError(f"linear: activation must be None or one of {', '.join(map(repr, names))}, got {activation!r}")
+    return linear_for("linear", input, weight, bias, activation=activation or "none", implementation=implementation)
 
 
 def linear_add_norm(
@@ -173,4 +236,5 @@ def bert_linear_residual(
     return _LINEAR_RESIDUAL(input, weight, bias, out, implementation=implementation)
 
 
+ref_linear = twin(linear)
 ref_bert_linear_residual = twin(bert_linear_residual)

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._core import Implementation, Op
+from jax_ops.ops.bert_norm import ADD_NORM_BACKWARD
 from jax_ops.ops.linear_reference import ACTIVATIONS, matmul_precision
-from jax_ops.ops.norm import ADD_NORM_BACKWARD, column_sums_workspace
+from jax_ops.ops.norm import column_sums_workspace
 
 
 def _product_gradients(input: jax.Array, weight: jax.Array, d_sums: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -43,7 +44,7 @@ _GELU_BACKWARD = Op(
 
 
 def linear_backward(
-    input: Any, weight: Any, bias: Any, *rest: Any, activation: str, implementation: Implementation
+    input: Any, weight: Any, bias: Any, *rest: Any, activation: str, parts: int, implementation: Implementation
 ) -> tuple[Any, ...]:
     """`rest` is the cotangent, after the sums before the activation if there is one."""
     if activation == "none":

@@ -11,7 +11,7 @@ import numpy as np
 from jax_ops._core import Implementation, Op, twin
 from jax_ops._core.arguments import as_factor, as_operand
 from jax_ops._core.signature import Signature
-from jax_ops.ops.linear import ACTIVATIONS, linear, matmul_precision
+from jax_ops.ops.linear import ACTIVATIONS, linear_for, matmul_precision
 from jax_ops.ops.nested import keep_rows, real_rows
 from jax_ops.ops.packed import Ragged
 
@@ -58,7 +58,7 @@ def _project(
     weight = weight.T if transposed else weight
     if bias is not None:
         bias = jnp.broadcast_to(bias.reshape(bias.size), weight.shape[:1])
-    product = functools.partial(linear, activation=activation, implementation=implementation, label=op_name)
+    product = functools.partial(linear_for, op_name, activation=activation or "none", implementation=implementation)
     out = _with_spare_rows_cleared(lambda x, shared: product(x, *shared), real, x, (weight, bias))
     return _ZERO_SPARE_ROWS(out, real, implementation=implementation)
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._core.arguments import as_index, as_static
+from jax_ops._core.arguments import as_index, as_size, as_static
 from jax_ops.ops.many_arrays import concatenate_many, split_many
 
 
@@ -43,8 +43,27 @@ class Ragged:
         object.__setattr__(self, "max_len", max_len)
 
     @classmethod
-    def from_list(cls, arrays: Sequence[Any], capacity: int | None = None) -> "Ragged":
-        """Packs arrays that differ in their first axis only, into `capacity` rows (by default, just enough)."""
+    def from_list(
+        cls,
+        arrays: Sequence[Any],
+        capacity: int | None = None,
+        *,
+        max_len: int | None = None,
+        sequences: int | None = None,
+    ) -> "Ragged":
+        """Packs arrays that differ in their first axis only.
+
+        Each size is by default just enough. Batches for which all three are given share one compiled program.
+
+        Args:
+            arrays: The sequences, each `[length, ...]`.
+            capacity: `T`. The spare rows are zeros.
+            max_len: No sequence may be longer.
+            sequences: `B`. Empty sequences follow those of `arrays`.
+
+        Returns:
+            The batch.
+        """
         on_device = any(isinstance(array, jax.Array) for array in arrays)
         numpy: Any = jnp if on_device else np
         members = [numpy.asarray(array) for array in arrays]
@@ -60,14 +79,15 @@ class Ragged:
                 raise ValueError(
                     f"Ragged.from_list: arrays[{i}] must have rows of shape {like.shape[1:]}, got {member.shape}"
                 )
-        spare = 0 if capacity is None else capacity - sum(lengths)
-        if spare < 0:
-            raise ValueError(f"Ragged.from_list: capacity is {capacity}, but the arrays have {sum(lengths)} rows")
-        parts = [*typed.values(), numpy.zeros((spare, *like.shape[1:]), like.dtype)]
+        capacity = _at_least("capacity", capacity, sum(lengths), "the arrays have {} rows")
+        max_len = _at_least("max_len", max_len, max(lengths, default=0), "the longest array has {} rows")
+        sequences = _at_least("sequences", sequences, len(lengths), "there are {} arrays")
+        lengths += [0] * (sequences - len(lengths))
+        parts = [*typed.values(), numpy.zeros((capacity - sum(lengths), *like.shape[1:]), like.dtype)]
         values: Any = concatenate_many(parts) if on_device else np.concatenate(parts)
         if values.dtype == np.int64 and not jax.config.read("jax_enable_x64"):
             values = as_index(values)
-        return cls(jnp.asarray(values), jnp.asarray(np.cumsum([0, *lengths], dtype=np.int32)), max(lengths, default=0))
+        return cls(jnp.asarray(values), jnp.asarray(np.cumsum([0, *lengths], dtype=np.int32)), max_len)
 
     def to_list(self) -> list[jax.Array]:
         """The sequences, without the spare rows. Needs concrete offsets."""
@@ -104,6 +124,14 @@ class Ragged:
         ragged = object.__new__(cls)  # skips the checks: transformations put stacks and placeholders here
         ragged.__dict__.update(values=leaves[0], offsets=leaves[1], max_len=max_len)
         return ragged
+
+
+def _at_least(name: str, given: int | None, needed: int, reason: str) -> int:
+    """One of `from_list`'s sizes. `reason` has a `{}` for `needed`."""
+    size = needed if given is None else as_size("Ragged.from_list", name, given)
+    if size < needed:
+        raise ValueError(f"Ragged.from_list: {name} is {size}, but {reason.format(needed)}")
+    return size
 
 
 def locate_rows(offsets: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:

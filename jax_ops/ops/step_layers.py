@@ -8,6 +8,8 @@ import jax
 
 from jax_ops._core import Implementation, Op, Problem
 from jax_ops.ops import decode
+from jax_ops.ops.linear_reference import sums_per_output
+from jax_ops.ops.norm import NormKind
 from jax_ops.ops.step_linear import general_linear_is_faster, step_linear, step_linear_obstacle
 
 Cache = tuple[jax.Array, jax.Array]  # one layer's keys and values
@@ -32,13 +34,14 @@ def run_layers(
     caches: Sequence[Any],
     *,
     head_size: int,
+    norm: NormKind,
     epsilon: float,
     activation: str,
     implementation: Implementation,
 ) -> tuple[jax.Array, list[Any]]:
     """Pre-norm layers on `x[T, E]`. For a few rows, each is four `step_linear`s and a `step_attention`."""
     project, new_caches = functools.partial(step_linear, epsilon=epsilon, implementation=implementation), []
-    after = lambda norm: {"norm_weight": norm[0], "norm_bias": norm[1]}
+    after = lambda pair: {"norm": norm, "norm_weight": pair[0], "norm_bias": pair[1]}
     for weights, cache in zip(layers, caches, strict=True):
         qkv = project(x, *weights.qkv, **after(weights.attention_norm))
         context, cache = attend(qkv.reshape(len(x), qkv.shape[1] // head_size, head_size), cache)
@@ -60,7 +63,7 @@ def _step(
         return context, (keys, values)
 
     layers = [LayerWeights(*zip(flat[::2], flat[1::2], strict=True)) for flat in zip(*lists[2:], strict=True)]
-    how = {"epsilon": attrs["epsilon"], "activation": attrs["activation"], "implementation": implementation}
+    how = {name: attrs[name] for name in ("norm", "epsilon", "activation")} | {"implementation": implementation}
     x, caches = run_layers(x, layers, attend, list(zip(*lists[:2], strict=True)), head_size=attrs["D"], **how)
     return x, [keys for keys, _ in caches], [values for _, values in caches]
 
@@ -113,6 +116,7 @@ def step_layers(
     *,
     alibi_slopes: jax.Array | None,
     rotation: jax.Array | None,
+    norm: NormKind,
     epsilon: float,
     activation: str,
     implementation: Implementation = None,
@@ -127,7 +131,8 @@ def step_layers(
         G=kv_heads,
         D=size,
         I=width,
-        W=width * (2 if activation == "swiglu" else 1),
+        W=width * sums_per_output(activation),
+        norm=norm,
         epsilon=float(epsilon),
         activation=activation,
         implementation=implementation,

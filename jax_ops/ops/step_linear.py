@@ -1,55 +1,51 @@
 """A decoder's linear layers, each with the norm before it and the activation or residual after it."""
 
+import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core import Implementation, Op, Problem
-from jax_ops.ops.linear import bert_linear_residual, linear
-from jax_ops.ops.linear_reference import ACTIVATIONS, matmul_precision
-from jax_ops.ops.norm import layer_norm
+from jax_ops.ops.linear import bert_linear_residual, linear_for
+from jax_ops.ops.linear_reference import ACTIVATIONS, matmul_precision, sums_per_output
+from jax_ops.ops.norm import NormKind, normalize
 
 _TILE_ROWS = 16  # the CUDA kernel reads the weight again, from L2, for each tile of rows
 _MOST_ROWS = 64
 _MOST_REREAD_ELEMENTS = 1 << 23
 
 
-def normalize(x: jax.Array, weight: jax.Array, bias: jax.Array | None, epsilon: float) -> jax.Array:
-    """Layer norm, or RMS norm where there is no bias."""
-    wide = x.astype(jnp.float32)
-    if bias is not None:
-        return layer_norm(wide, weight, bias, epsilon).astype(x.dtype)
-    return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon) * weight).astype(x.dtype)
-
-
-def swiglu(x: jax.Array) -> jax.Array:
-    gate, value = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return (jax.nn.silu(gate) * value).astype(x.dtype)
-
-
 def _project(
-    input: jax.Array, weight: jax.Array, bias: Any, gain: Any, shift: Any, residual: Any, **attrs: Any
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    norm_weight: jax.Array,
+    norm_bias: jax.Array | None,
+    residual: jax.Array | None,
+    *,
+    n: int,
+    norm: NormKind | None,
+    epsilon: float,
+    activation: str,
+    in_steps: bool = False,
 ) -> jax.Array:
-    x = input if gain is None else normalize(input, gain, shift, attrs["epsilon"])
-    sums = jnp.einsum("...k,nk->...n", x, weight, precision=matmul_precision(), preferred_element_type=jnp.float32)
-    sums = (ACTIVATIONS | {"swiglu": swiglu})[attrs["activation"]](sums if bias is None else sums + bias)
-    return (sums if residual is None else sums + residual).astype(input.dtype)
-
-
-def _project_in_steps(
-    input: jax.Array, weight: jax.Array, bias: Any, gain: Any, shift: Any, residual: Any, **attrs: Any
-) -> jax.Array:
-    x, activation = input if gain is None else normalize(input, gain, shift, attrs["epsilon"]), attrs["activation"]
-    if residual is not None:
+    """In plain jnp, or `in_steps` with the general linear layers."""
+    x = input if norm is None else normalize(input, norm_weight, norm_bias, epsilon, norm)
+    if in_steps and residual is not None:
         return bert_linear_residual(x, weight, bias, residual)
-    return swiglu(linear(x, weight, bias)) if activation == "swiglu" else linear(x, weight, bias, activation=activation)
+    if in_steps:
+        return linear_for("step_linear", x, weight, bias, activation=activation)
+    sums = jnp.einsum("...k,nk->...n", x, weight, precision=matmul_precision(), preferred_element_type=jnp.float32)
+    sums = ACTIVATIONS[activation](sums if bias is None else sums + bias)
+    return (sums if residual is None else sums + residual).astype(input.dtype)
 
 
 def _check(problem: Problem) -> None:
     given = {slot.name for slot in problem.operands}
+    if problem["norm"] not in (("layer", "rms") if "norm_weight" in given else (None,)):
+        raise ValueError(f'step_linear: norm must be "layer" or "rms" with a norm_weight only, got {problem["norm"]!r}')
     if "residual" in given and ("norm_weight" in given or problem["activation"] != "none"):
         raise ValueError("step_linear: a residual goes with neither a norm nor an activation")
 
@@ -66,8 +62,8 @@ def general_linear_is_faster(rows: int, height: int, inner: int) -> bool:
 
 def _steps_are_faster(problem: Problem, platform: str) -> bool:
     rows = math.prod(problem["..."])
-    if platform != "cuda":  # where launches cost nothing, and the gate has no vector code
-        return rows > _TILE_ROWS or problem["activation"] == "swiglu"
+    if platform != "cuda":  # where launches cost nothing
+        return rows > _TILE_ROWS
     return general_linear_is_faster(rows, problem["w"], problem["k"])
 
 
@@ -78,7 +74,7 @@ _STEP_LINEAR = Op(
     _project,
     independent=["..."],
     check=_check,
-    unfused=_project_in_steps,
+    unfused=functools.partial(_project, in_steps=True),
     unsupported=lambda problem, platform: step_linear_obstacle(platform, problem["Float"], problem["k"]),
     prefer_reference=_steps_are_faster,
 )
@@ -89,6 +85,7 @@ def step_linear(
     weight: jax.Array,
     bias: jax.Array | None = None,
     *,
+    norm: NormKind | None = None,
     norm_weight: jax.Array | None = None,
     norm_bias: jax.Array | None = None,
     epsilon: float = 1e-5,
@@ -96,13 +93,14 @@ def step_linear(
     residual: jax.Array | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`activation(normalize(input) @ weight.T + bias)` or `input @ weight.T + bias + residual`, for a few rows.
+    """`activation(norm(input) @ weight.T + bias)` or `input @ weight.T + bias + residual`, for a few rows.
 
-    With "swiglu", the first half of the weight's rows gates the second.
+    With a gated activation, the first half of the weight's rows gates the second.
     """
     return _STEP_LINEAR(
         *(input, weight, bias, norm_weight, norm_bias, residual),
-        n=np.shape(weight)[0] // (2 if activation == "swiglu" else 1),
+        n=np.shape(weight)[0] // sums_per_output(activation),
+        norm=norm,
         epsilon=float(epsilon),
         activation=activation,
         implementation=implementation,

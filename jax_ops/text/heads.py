@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jax_ops.models import Bert
 from jax_ops.ops.logits import bert_unpack_start_end_logits
-from jax_ops.ops.packed import Ragged, take_rows
-from jax_ops.ops.pooling import pool_sequences
+from jax_ops.ops.packed import Ragged
+from jax_ops.ops.pooling import nested_pool
 
 _MAX_ANSWER_TOKENS = 15
 
@@ -27,10 +27,7 @@ class Embedding:
     normalize: bool
 
     def __call__(self, model: Bert, hidden: Ragged, seconds: jax.Array) -> jax.Array:
-        if self.pooling == "cls":
-            pooled = take_rows(hidden.values, hidden.offsets[:-1], hidden.lengths > 0).astype(jnp.float32)
-        else:
-            pooled = pool_sequences(hidden.values, hidden.offsets, maximum=self.pooling == "max")
+        pooled = nested_pool(hidden, self.pooling)
         return pooled / jnp.maximum(jnp.linalg.norm(pooled, axis=1, keepdims=True), 1e-12) if self.normalize else pooled
 
 

@@ -16,6 +16,7 @@ CASES = [
     "varlen_attention-everything-float32",
     "varlen_attention-odd head size-float16",
     "bert_linear_residual-odd sizes-float32",
+    "linear-gated, odd sizes-float32",
     "matmul_batch-mixed ranks-bfloat16",
     "softmax_batch-extreme scores-float16",
 ]
@@ -36,7 +37,7 @@ def test_every_float16_survives_widening():
         np.testing.assert_array_equal(jax_ops.mul_batch([values], implementation="kernel")[0], values)
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
 def test_activation_is_accurate_to_float32(activation):
     x = np.float32([*np.linspace(-16, 16, 20_000), -1e30, 1e30, np.nan])[:, None]
     with jax.default_device(jax.devices("cpu")[0]):

@@ -33,7 +33,7 @@ def test_attention_on_sm80(as_sm80, spec, case, dtype):
 
 
 def in_one_pass(x, activation):
-    return linear._BIAS_ACTIVATION(x, None, activation=activation, implementation="kernel")
+    return linear._BIAS_ACTIVATION(x, None, activation=activation, parts=1, implementation="kernel")
 
 
 def in_the_epilogue(x, activation):
@@ -55,9 +55,11 @@ def test_gelu_of_every_value_is_exact_to_its_rounding(apply, dtype):
 
 @pytest.mark.parametrize("width", [7, 64])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu", "swiglu"])
 def test_bias_and_activation_pass(activation, dtype, width):
-    x, bias = (jax.random.normal(jax.random.key(len(shape)), shape, dtype) for shape in [(300, width), (width,)])
-    result = linear._BIAS_ACTIVATION(x, bias, activation=activation, implementation="kernel")
+    parts = 2 if activation == "swiglu" else 1
+    shapes = [(300, parts * width), (parts * width,)]
+    x, bias = (jax.random.normal(jax.random.key(len(shape)), shape, dtype) for shape in shapes)
+    result = linear._BIAS_ACTIVATION(x, bias, activation=activation, parts=parts, implementation="kernel")
     expected = ACTIVATIONS[activation](np.asarray(x, np.float64) + np.asarray(bias, np.float64))
     contract.assert_close([result], [expected], 1e-6)

@@ -11,6 +11,7 @@ import jax_ops
 from tests.ops.cases.attention import qkv_oracle
 from tests.ops.cases.nested import softmax
 from tests.ops.cases.norm import layer_norm
+from tests.ops.cases.rope import rope
 
 pytestmark = pytest.mark.gpu
 
@@ -80,6 +81,11 @@ def test_softmax():
 def test_add_norm():
     x, (weight, bias) = noise(ROWS, WIDTH), np.asarray(noise(2, WIDTH), np.float32)
     assert_rounded(sample(kernel("bert_add_norm", x, x, weight, bias)), layer_norm(2 * sample(x), weight, bias))
+
+
+def test_rope():
+    x, positions = noise(ROWS, 8, WIDTH // 8), jnp.arange(ROWS)
+    assert_rounded(sample(kernel("rope", x, positions)), rope(sample(x), sample(positions)))
 
 
 @pytest.mark.parametrize("head_size", [32, 64, 128])

@@ -50,6 +50,15 @@ def test_only_max_len_is_static():
     assert traces == [2, 3]
 
 
+def test_batches_of_stated_sizes_share_one_program():
+    traces = []
+    lengths = jax.jit(lambda x: traces.append((x.values.shape, x.max_len)) or x.lengths)
+    batches = [[1, 2], [3]], [[1, 2, 3, 4]], [], [[1], [2], [3]]
+    results = [lengths(Ragged.from_list(batch, 5, max_len=4, sequences=3)).tolist() for batch in batches]
+    assert results == [[2, 1, 0], [4, 0, 0], [0, 0, 0], [1, 1, 1]]
+    assert traces == [((5,), 4)]
+
+
 def test_stacks_map_like_a_loop():
     batches = [Ragged.from_list(batch, 4) for batch in ([[1, 2], [3]], [[], [4, 5]])]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *batches)
@@ -60,6 +69,9 @@ def test_stacks_map_like_a_loop():
     "make, error, message",
     [
         (lambda: Ragged.from_list([[1, 2, 3]], 2), ValueError, "capacity is 2, but the arrays have 3 rows"),
+        (lambda: Ragged.from_list([[1, 2, 3]], max_len=2), ValueError, "max_len is 2, but the longest array has 3"),
+        (lambda: Ragged.from_list([[1], [2]], sequences=1), ValueError, "sequences is 1, but there are 2 arrays"),
+        (lambda: Ragged.from_list([[1]], sequences=2.0), TypeError, "sequences must be an integer, got 2.0"),
         (lambda: Ragged.from_list([np.ones((1, 2)), np.ones((1, 3))]), ValueError, r"arrays\[1\] must have rows of"),
         (lambda: Ragged.from_list([1, 2]), ValueError, r"arrays\[0\] must have shape \[length, ...\]"),
         (lambda: Ragged(np.ones(4), [0, 3, 5], 3).to_list(), ValueError, "must lie within the 4 packed rows"),

@@ -22,6 +22,10 @@ def ragged(values):
 
 # {op: (a call of it, its operands with rows, its replicated operands)}
 CALLS = {
+    "linear": (lambda op, *args: op(*args, activation="swiglu"), [HIDDEN], [TABLE[:8] / 3, TABLE[0]]),
+    "layer_norm": (lambda op, x, residual, *w: op(x, *w, residual=residual), [HIDDEN, HIDDEN**2], [*TABLE[:2]]),
+    "rms_norm": (None, [HIDDEN], [TABLE[0]]),
+    "rope": (lambda op, x, positions, f: op(x, positions, frequencies=f), [HIDDEN, LENGTHS], [TABLE[0, :3]]),
     "nested_linear": (lambda op, x, *w: op(ragged(x), *w).values, [D.floats(8, 8)], [TABLE, TABLE[:, 0]]),
     "nested_matmul": (lambda op, x, w: op(ragged(x), w).values, [D.floats(8, 9)], [TABLE]),
     "nested_addmm": (lambda op, b, x, w: op(b, ragged(x), w, alpha=2).values, [TABLE[:8], D.floats(8, 9)], [TABLE]),

@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 
 import jax_ops
@@ -7,6 +5,8 @@ from jax_ops.ops.decode import step_attention
 from jax_ops.ops.step_layers import LayerWeights, step_layers
 from jax_ops.ops.step_linear import step_linear
 from tests.ops.cases.attention import attention_oracle, slopes
+from tests.ops.cases.linear import ACTIVATIONS
+from tests.ops.cases.norm import layer_norm, rms_norm
 from tests.ops.spec import Args, Spec, offsets
 
 
@@ -67,32 +67,26 @@ def level_scores(level):
     return case
 
 
-def linear_oracle(x, weight, bias, norm_weight, norm_bias, residual, activation):
-    if norm_bias is not None:
-        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * norm_weight + norm_bias
-    elif norm_weight is not None:
-        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * norm_weight
+def linear_oracle(x, weight, bias, norm_weight, norm_bias, residual, activation, norm=None):
+    if norm == "layer":
+        x = layer_norm(x, norm_weight, norm_bias, 1e-5)
+    elif norm == "rms":
+        x = rms_norm(x, norm_weight, 1e-5)
     y = x @ weight.T + (0 if bias is None else bias)
-    half = len(weight) // 2
-    y = {
-        "none": lambda: y,
-        "relu": lambda: y.clip(0),
-        "gelu": lambda: y * (1 + np.vectorize(math.erf)(y / 2**0.5)) / 2,
-        "gelu_tanh": lambda: y * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3))) / 2,
-        "swiglu": lambda: y[..., :half] / (1 + np.exp(-y[..., :half])) * y[..., half:],
-    }[activation]()
+    y = y if activation == "none" else ACTIVATIONS[activation](y)
     return y if residual is None else y + residual
 
 
 def layer(rows, inner, columns, norm=None, activation="none", bias=True, residual=False, shift=0.0):
     def case(d):
-        height = columns * (2 if activation == "swiglu" else 1)
+        height = columns * (2 if "glu" in activation else 1)
         return Args(
             d.floats(rows, inner, shift=shift),
             d.floats(height, inner, scale=inner**-0.5),
             d.floats(height) if bias else None,
+            norm=norm,
             norm_weight=d.floats(inner, scale=0.2, shift=1) if norm else None,
-            norm_bias=d.floats(inner) if norm == "layer" else None,
+            norm_bias=d.floats(inner) if norm == "layer" and bias else None,
             residual=d.floats(rows, columns) if residual else None,
             activation=activation,
         )
@@ -100,23 +94,23 @@ def layer(rows, inner, columns, norm=None, activation="none", bias=True, residua
     return case
 
 
-def layers_oracle(x, layers, caches, lengths, epsilon, activation, **how):
+def layers_oracle(x, layers, caches, lengths, norm, epsilon, activation, **how):
     new_caches = []
     for weights, cache in zip(layers, caches, strict=True):
-        qkv = linear_oracle(x, *weights.qkv, *weights.attention_norm, None, "none")
+        qkv = linear_oracle(x, *weights.qkv, *weights.attention_norm, None, "none", norm)
         context, *cache = step_oracle(qkv.reshape(len(x), -1, cache[0].shape[3]), *cache, lengths, **how)
         x = linear_oracle(context.reshape(len(x), -1), *weights.attention_out, None, None, x, "none")
-        wide = linear_oracle(x, *weights.up, *weights.mlp_norm, None, activation)
+        wide = linear_oracle(x, *weights.up, *weights.mlp_norm, None, activation, norm)
         x = linear_oracle(wide, *weights.down, None, None, x, "none")
         new_caches.append(cache)
     return x, new_caches
 
 
 def stack(depth, width, inner, activation, lengths, capacity, heads, kv_heads, size):
-    """Like Llama with "swiglu", and otherwise like BLOOM."""
+    """Like Llama with "swiglu", the same with layer norms with "geglu", and otherwise like BLOOM."""
 
     def case(d):
-        llama = activation == "swiglu"
+        llama = "glu" in activation
         pair = lambda *shape, **how: (d.floats(*shape, **how), None if llama else d.floats(shape[0], scale=0.2))
         norm, matrix = lambda: pair(width, scale=0.2, shift=1), lambda n, k: pair(n, k, scale=k**-0.5)
         attention = lambda: (norm(), matrix((heads + 2 * kv_heads) * size, width), matrix(width, heads * size))
@@ -128,6 +122,7 @@ def stack(depth, width, inner, activation, lengths, capacity, heads, kv_heads, s
             np.int32(lengths),
             **{"alibi_slopes": None} | slopes(d, heads, not llama),
             rotation=turns(d, len(lengths), size) if llama else None,
+            norm="rms" if activation == "swiglu" else "layer",
             epsilon=1e-5,
             activation=activation,
         )
@@ -187,6 +182,7 @@ SPECS = [
         has_kernel=lambda platform, arrays: platform == "cpu" or arrays[0].dtype.itemsize == 2,
         cases={
             "one gated layer": stack(1, 16, 24, "swiglu", [3, 0], 4, 2, 1, 8),
+            "layer norms without biases": stack(1, 16, 24, "geglu", [3, 0], 4, 2, 1, 8),
             "three layers with splits": stack(3, 128, 800, "gelu_tanh", [300, 0, *range(1, 18)], 300, 2, 2, 64),
         },
     ),
@@ -203,8 +199,12 @@ SPECS = [
             "no norm, wide tiles": layer(64, 1544, 301, residual=True),
             "more tiles than fit": layer(64, 16, 3301, "layer", "relu"),
             "short rows": layer(20, 392, 33, residual=True),
+            "layer norm without a bias": layer(3, 40, 21, "layer", "geglu", bias=False, shift=3),
             "gated without a norm": layer(17, 64, 9, activation="swiglu"),
         },
-        wrong_types={"a residual goes with neither": layer(1, 8, 8, activation="relu", residual=True)},
+        wrong_types={
+            "a residual goes with neither": layer(1, 8, 8, activation="relu", residual=True),
+            'norm must be "layer" or "rms"': lambda d: Args(d.floats(1, 8), d.floats(8, 8), norm_weight=d.floats(8)),
+        },
     ),
 ]

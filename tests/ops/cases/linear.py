@@ -1,5 +1,5 @@
 import numpy as np
-from scipy.special import erfc
+from scipy.special import erfc, expit
 
 import jax_ops
 from jax_ops._core import gpus
@@ -12,7 +12,16 @@ ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x * erfc(-x / np.sqrt(2)) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+    "silu": lambda x: x * expit(x),
+    "swiglu": lambda x: gated("silu", x),
+    "geglu": lambda x: gated("gelu", x),
+    "geglu_tanh": lambda x: gated("gelu_tanh", x),
 }
+
+
+def gated(function, x):
+    half = x.shape[-1] // 2
+    return ACTIVATIONS[function](x[..., :half]) * x[..., half:]
 
 
 def linear_oracle(x, weight, bias, activation=None):
@@ -61,7 +70,7 @@ SPECS = [
         wrong_types={r"out must have shape \[..., n\]": lambda d: Args(*operands(d, [2], 32, 8), d.floats(2, 8))},
     ),
     Spec(
-        linear.linear,
+        jax_ops.linear,
         linear_oracle,
         has_kernel=has_gemm,
         cases={
@@ -71,6 +80,21 @@ SPECS = [
             "deep": plain(190, n=2304, k=1160, activation="gelu_tanh"),
             "many rows": plain(4300, n=1568, k=72, activation="gelu"),
             "one band of rows": plain(100, n=6400, k=8),
+            "silu": plain(3, n=32, k=24, activation="silu"),
+            "gated, half a tile": plain(5, n=32, k=8, activation="swiglu"),
+            "gated, odd sizes": plain(9, n=74, k=7, activation="geglu"),
+            "gated, deep": plain(67, n=224, k=1160, bias=False, activation="geglu_tanh"),
+            "gated, many rows": plain(4300, n=1568, k=328, activation="swiglu"),
+            "gated, one band of rows": plain(100, n=6432, k=8, activation="geglu"),
+        },
+        transformed=("gelu", "gated, half a tile"),
+        wrong_types={
+            "weight must have an even number of rows for 'swiglu'": plain(2, n=7, k=8, activation="swiglu"),
+            "activation must be None or one of 'relu', .*, got 'tanh'": plain(2, n=8, k=8, activation="tanh"),
+            r"weight must have shape \[n, k\] with k = 8": lambda d: Args(d.floats(2, 8), d.floats(8, 4)),
+            r"bias must have shape \[n\] with n = 8": lambda d: Args(
+                *operands(d, [2], 8, 8)[:2], d.floats(4), activation="geglu"
+            ),
         },
     ),
     Spec(

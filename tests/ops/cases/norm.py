@@ -4,8 +4,31 @@ import jax_ops
 from tests.ops.spec import Args, Spec
 
 
-def layer_norm(x, weight, bias, epsilon=1e-5):
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon) * weight + bias
+def layer_norm(x, weight, bias=None, epsilon=1e-5):
+    normed = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+    return normed * weight + (0 if bias is None else bias)
+
+
+def rms_norm(x, weight, epsilon=1e-6):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * weight
+
+
+def after_residual(norm):
+    def oracle(x, *args, residual=None, **how):
+        return norm(x, *args, **how) if residual is None else (norm(x + residual, *args, **how), x + residual)
+
+    return oracle
+
+
+def rows(*shape, bias=False, residual=False, weights=None, shift=1, scale=1, **how):
+    """Their mean is not 0, so that the two kinds of norm differ."""
+
+    def case(d):
+        parameters = (d.floats(shape[-1]).astype(weights or d.dtype) for _ in range(1 + bias))
+        x = d.floats(*shape, shift=shift, scale=scale)
+        return Args(x, *parameters, residual=d.floats(*shape) if residual else None, **how)
+
+    return case
 
 
 def add_norm(*shape, weights=None, **how):
@@ -35,7 +58,56 @@ def embedding_oracle(tokens, positions, types, weight, bias, token_ids, pos_ids,
     return layer_norm(tokens[token_ids] + positions[pos_ids] + types[type_ids], weight, bias)
 
 
+# Between them, the two norms reach each width that a CUDA kernel is compiled for, forward and backward.
 SPECS = [
+    Spec(
+        jax_ops.layer_norm,
+        after_residual(layer_norm),
+        handler="norm",
+        cases={
+            "two row axes": rows(3, 5, 64, bias=True, residual=True, epsilon=0.1),
+            "width 1": rows(9, 1, bias=True),
+            "width 7": rows(9, 7, residual=True),
+            "width 312": rows(37, 312, bias=True, residual=True),
+            "width 768": rows(9, 768),
+            "width 770": rows(9, 770, bias=True),
+            "width 2040": rows(600, 2040, bias=True, residual=True, weights=np.float32),
+            "width 16384": rows(3, 16384),
+            "large offset": lambda d: Args(d.array([1e4] * 8), d.floats(8), residual=d.array([0, 1, 2, 3] * 2)),
+            "constant row": lambda d: Args(d.array([0.7] * 312), d.floats(312), d.floats(312), 1e-12),
+            "near the end of float16": rows(2, 16, shift=6e4, scale=1e3),
+            "no rows": rows(0, 8, residual=True),
+        },
+        backward=("width 312", "width 770", "width 2040"),
+        wrong_types={
+            r"weight must have shape \[E\] with E = 4, got \(5,\)": lambda d: Args(d.floats(2, 4), d.floats(5)),
+            r"bias must have shape \[E\]": lambda d: Args(d.floats(2, 4), d.floats(4), d.floats(2, 4)),
+            r"residual must have shape \[..., E\]": lambda d: Args(d.floats(2, 4), d.floats(4), residual=d.floats(4)),
+            "epsilon must be finite and not negative, got -1.0": rows(4, epsilon=-1),
+        },
+    ),
+    Spec(
+        jax_ops.rms_norm,
+        after_residual(rms_norm),
+        handler="norm",
+        dtypes=("float32", "bfloat16"),
+        cases={
+            "two row axes": rows(3, 5, 24, epsilon=0.1),
+            "small values": rows(3, 8, shift=1e-3, scale=1e-3),
+            "width 7": rows(9, 7, residual=True),
+            "many short rows": rows(8501, 72, residual=True),
+            "width 768": rows(9, 768, residual=True),
+            "width 1000": rows(9, 1000, weights=np.float32),
+            "width 4096": rows(3, 4096),
+            "width 5120": rows(140, 5120, residual=True),
+            "no rows": rows(0, 8),
+        },
+        backward=("width 7", "many short rows", "width 768", "width 1000", "width 4096", "width 5120", "no rows"),
+        wrong_types={
+            "epsilon must be static": rows(4, bias=True),
+            "weight must be bfloat16 or float32, got float16": rows(2, 4, weights=np.float16),
+        },
+    ),
     Spec(
         jax_ops.bert_add_norm,
         lambda x, residual, *norm, **how: layer_norm(x + residual, *norm, **how),

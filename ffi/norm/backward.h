@@ -1,20 +1,24 @@
-// The gradients of the layer norms in norm.h. The statistics are computed again, so nothing is saved for
-// them.
+// The gradients of the norms in norm.h. The statistics are computed again, so nothing is saved for them.
 #pragma once
 
-#include "bert/norm.h"
 #include "common/column_sums.h"
+#include "norm/norm.h"
 
 namespace jax_ops {
 
-// The rows of NormBackward::sums. kDOffset is the gradient of a bias that was added before the norm.
-enum NormSum { kDWeight, kDBias, kDOffset, kNormSums };
+// The rows of NormBackward::sums. kDOffset is the gradient of a bias that was added before the norm. It is
+// optional, and only for a layer norm without a sum_cotangent.
+enum NormSum { kDWeight, kDBias, kDOffset };
 
 struct NormBackward {
   Tensor weight, cotangent;
   Tensor d_sum;  // the gradient of each of the terms
   ColumnSums sums;
   float epsilon;
+  NormKind kind = NormKind::kLayer;
+  Tensor sum_cotangent;  // of Norm::sum, if that was a result
+
+  bool has_offset() const { return sums.total.dim(0) > kDOffset; }
 };
 
 struct AddNormBackward {
@@ -28,16 +32,9 @@ struct EmbeddingBackward {
   NormBackward norm;
 };
 
-// d_table[id] is the sum of the rows that have that id. Ids outside the table add nothing.
-struct LookupBackward {
-  Tensor rows, ids, d_table, workspace;
-};
-
 void Run(const Cpu& cpu, const AddNormBackward& op);
 void Run(const Cuda& cuda, const AddNormBackward& op);
 void Run(const Cpu& cpu, const EmbeddingBackward& op);
 void Run(const Cuda& cuda, const EmbeddingBackward& op);
-void Run(const Cpu& cpu, const LookupBackward& op);
-void Run(const Cuda& cuda, const LookupBackward& op);
 
 }  // namespace jax_ops

@@ -1,6 +1,6 @@
 #include <vector>
 
-#include "bert/norm_backward.h"
+#include "norm/backward.h"
 
 namespace jax_ops {
 namespace {
@@ -23,6 +23,8 @@ float Mean(int64_t count, Term term) {
 template <class T, class Out, class Rows>
 void Differentiate(const Cpu& cpu, const NormBackward& op, const Rows& rows) {
   const int64_t width = rows.width;
+  const bool centred = op.kind == NormKind::kLayer, has_offset = op.has_offset();
+  const T* sum_cotangent = op.sum_cotangent.as<T>();
   std::vector<float> weight(width);
   for (int64_t i = 0; i < width; ++i) weight[i] = Weights<T>(op.weight)[i];
 
@@ -30,23 +32,23 @@ void Differentiate(const Cpu& cpu, const NormBackward& op, const Rows& rows) {
     std::vector<float> x(width), dy(width);
     for (int64_t row = begin; row < end; ++row) {
       const auto terms = rows(row);
-      const float origin = terms[0];
+      const float origin = centred ? terms[0] : 0;
       for (int64_t i = 0; i < width; ++i) x[i] = terms[i] - origin;
       std::copy_n(op.cotangent.as<T>() + row * width, width, dy.begin());
 
-      const float mean = Mean(width, [&](int64_t i) { return x[i]; });
+      const float mean = centred ? Mean(width, [&](int64_t i) { return x[i]; }) : 0;
       for (float& value : x) value -= mean;
       const float scale = 1 / std::sqrt(Mean(width, [&](int64_t i) { return x[i] * x[i]; }) + op.epsilon);
       for (int64_t i = 0; i < width; ++i) sums[kDWeight * width + i] += dy[i] * (x[i] *= scale);
       for (int64_t i = 0; i < width; ++i) sums[kDBias * width + i] += dy[i], dy[i] *= weight[i];
 
-      const float shift = Mean(width, [&](int64_t i) { return dy[i]; });
+      const float shift = centred ? Mean(width, [&](int64_t i) { return dy[i]; }) : 0;
       const float stretch = Mean(width, [&](int64_t i) { return dy[i] * x[i]; });
       Out* d_sum = op.d_sum.as<Out>() + row * width;
       for (int64_t i = 0; i < width; ++i) {
         const float gradient = scale * (dy[i] - shift - x[i] * stretch);
-        sums[kDOffset * width + i] += gradient;
-        d_sum[i] = Out(gradient);
+        if (has_offset) sums[kDOffset * width + i] += gradient;
+        d_sum[i] = Out(sum_cotangent ? gradient + sum_cotangent[row * width + i] : gradient);
       }
     }
   });
@@ -62,21 +64,6 @@ void Run(const Cpu& cpu, const AddNormBackward& op) {
 void Run(const Cpu& cpu, const EmbeddingBackward& op) {
   DispatchFloat(op.tables[0],
                 [&]<class T> { Differentiate<T, float>(cpu, op.norm, EmbeddingRows<T>(op.tables, op.ids)); });
-}
-
-// Each thread owns some of the table's rows, and picks their ids out of all.
-void Run(const Cpu& cpu, const LookupBackward& op) {
-  const int64_t height = op.d_table.dim(0), width = op.d_table.dim(1), count = op.ids.size();
-  const int32_t* ids = op.ids.as<int32_t>();
-  const float* rows = op.rows.as<float>();
-  float* d_table = op.d_table.as<float>();
-  cpu.ParallelFor(height, CeilDiv(height, 16), [&](int64_t begin, int64_t end) {
-    std::fill(d_table + begin * width, d_table + end * width, 0.f);
-    for (int64_t row = 0; row < count; ++row) {
-      if (ids[row] < begin || ids[row] >= end) continue;
-      for (int64_t i = 0; i < width; ++i) d_table[ids[row] * width + i] += rows[row * width + i];
-    }
-  });
 }
 
 }  // namespace jax_ops

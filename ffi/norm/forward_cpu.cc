@@ -1,6 +1,6 @@
-#include "bert/norm.h"
+#include "norm/norm.h"
 
-#define SIMD_SOURCE "bert/norm_simd.h"
+#define SIMD_SOURCE "norm/forward_simd.h"
 #include "common/simd.h"
 
 namespace jax_ops {

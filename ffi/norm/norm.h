@@ -1,20 +1,31 @@
-// Layer norms over the last axis, of a sum of rows.
+// Layer norms and RMS norms over the last axis, of a sum of rows.
 #pragma once
 
 #include <cmath>
+#include <string_view>
 
 #include "common/devices.h"
 #include "common/tensor.h"
 
 namespace jax_ops {
 
+// A layer norm subtracts the row's mean first, and an RMS norm does not.
+enum class NormKind { kLayer, kRms };
+
+inline NormKind NormKindNamed(std::string_view name) {
+  Require(name == "layer" || name == "rms", "unknown kind of norm");
+  return name == "layer" ? NormKind::kLayer : NormKind::kRms;
+}
+
 struct Norm {
-  Tensor weight, bias, out;
+  Tensor weight, bias, out;  // the bias is optional
   float epsilon;
+  NormKind kind = NormKind::kLayer;
+  Tensor sum;  // an optional second result: the rows before the norm
 };
 
 struct AddNorm {
-  Tensor input, residual;
+  Tensor input, residual;  // the residual is optional
   Norm norm;
 };
 
@@ -29,14 +40,16 @@ void Run(const Cpu& cpu, const Embedding& op);
 void Run(const Cuda& cuda, const Embedding& op);
 
 // The rows that add up to one row of a norm's input.
-template <class T, int kCount>
+template <class T, int kMost>
 struct Terms {
-  const T* rows[kCount];
-  bool valid;  // false for a bad id: the result is a row of NaN
+  const T* rows[kMost];
+  int count;  // 0 for a bad id: the result is a row of NaN
 
   HOST_DEVICE float operator[](int64_t column) const {
-    float sum = valid ? 0.f : NAN;
-    for (int i = 0; valid && i < kCount; ++i) sum += rows[i][column];
+    float sum = count ? 0.f : NAN;
+    for (int i = 0; i < kMost; ++i) {
+      if (i < count) sum += rows[i][column];
+    }
     return sum;
   }
 };
@@ -50,7 +63,7 @@ struct AddNormRows {
   AddNormRows(const Tensor& input, const Tensor& residual)
       : input(input.as<T>()), residual(residual.as<T>()), width(input.dim(-1)) {}
   HOST_DEVICE Terms<T, kTerms> operator()(int64_t row) const {
-    return {{input + row * width, residual + row * width}, true};
+    return {{input + row * width, residual ? residual + row * width : nullptr}, residual ? 2 : 1};
   }
 };
 
@@ -70,10 +83,10 @@ struct EmbeddingRows {
     }
   }
   HOST_DEVICE Terms<T, kTerms> operator()(int64_t row) const {
-    Terms<T, kTerms> terms{{}, true};
+    Terms<T, kTerms> terms{{}, kTerms};
     for (int i = 0; i < kTerms; ++i) {
       const int64_t id = ids[i][row];
-      terms.valid &= 0 <= id && id < heights[i];
+      if (id < 0 || id >= heights[i]) terms.count = 0;
       terms.rows[i] = tables[i] + id * width;
     }
     return terms;

@@ -1,20 +1,23 @@
-// The layer norm of one row.
+// The norm of one row.
 
 class RowNorm {
  public:
   explicit RowNorm(const Norm& norm)
       : width_(norm.out.dim(-1)),
         epsilon_(norm.epsilon),
+        centred_(norm.kind == NormKind::kLayer),
         weight_(Widened(norm.weight)),
-        bias_(Widened(norm.bias)) {}
+        bias_(norm.bias ? Widened(norm.bias) : Scratch(width_)) {
+    if (!norm.bias) std::fill_n(+bias_, WholeVectors(width_), 0.f);
+  }
 
   // `values` may be `out`.
   template <class T>
   void operator()(const float* values, T* out) const {
     // The second centring removes the rounding of the first mean, which matters when the offset dwarfs the
     // spread.
-    const float mean = Mean(values, [](Floats x) { return x; });
-    const float rest = Mean(values, [mean](Floats x) { return x - mean; });
+    const float mean = centred_ ? Mean(values, [](Floats x) { return x; }) : 0;
+    const float rest = centred_ ? Mean(values, [mean](Floats x) { return x - mean; }) : 0;
     const float variance = Mean(values, [=](Floats x) { return (x - mean - rest) * (x - mean - rest); });
     const float scale = 1 / std::sqrt(variance + epsilon_);
     for (int64_t i = 0; i < width_; i += kLanes) {
@@ -38,5 +41,6 @@ class RowNorm {
 
   int64_t width_;
   float epsilon_;
+  bool centred_;
   Scratch weight_, bias_;
 };

@@ -1,11 +1,11 @@
-// Layer norm of a sum of rows, in one pass over memory: a row stays in registers between its statistics.
+// The norm of a sum of rows, in one pass over memory: a row stays in registers between its statistics.
 //
-// Values are taken relative to the row's first one before the mean is formed. That keeps the digits of a
-// row with a large common offset, and makes a constant row exactly zero whatever the width.
-#include "bert/norm.h"
+// A layer norm takes values relative to the row's first one before the mean is formed. That keeps the digits
+// of a row with a large common offset, and makes a constant row exactly zero whatever the width.
 #include "common/launch.cuh"
 #include "common/pack.cuh"
 #include "common/reduce.cuh"
+#include "norm/norm.h"
 
 namespace jax_ops {
 namespace {
@@ -16,14 +16,18 @@ constexpr int kThreads = 128;
 template <class T>
 struct Params {
   Weights<T> weight, bias;
-  T* out;
+  T *out, *sum;
   int64_t rows, width;
   float epsilon;
+  bool centred;
 };
+
+// Rows that take more than a warp have a block each.
+constexpr int BlockThreads(int lanes) { return lanes > 32 ? lanes : kThreads; }
 
 // kLanes threads share a row, and each makes up to kPacks loads of every term.
 template <class T, int kLanes, int kPacks, class Rows>
-__global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Params<T> p, Rows rows) {
+__global__ void __launch_bounds__(BlockThreads(kLanes)) NormInRegisters(Params<T> p, Rows rows) {
   AdmitSuccessor();
   const int64_t row = GlobalThread() / kLanes;
   const int first = threadIdx.x % kLanes * kPack, width = p.width;
@@ -31,12 +35,12 @@ __global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Pa
 
   // Where registers allow, the weights load first: later they would queue behind other warps' rows.
   const bool weights_first = kPacks == 3 && sizeof(T) == 2 && !p.weight.is_float && !p.bias.is_float;
-  Pack<T, kPack> weights[kPacks], biases[kPacks];
+  Pack<T, kPack> weights[kPacks], biases[kPacks] = {};
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
     if (!weights_first || column(pack) >= width) break;
     weights[pack] = LoadPack<kPack>(static_cast<const T*>(p.weight.data) + column(pack));
-    biases[pack] = LoadPack<kPack>(static_cast<const T*>(p.bias.data) + column(pack));
+    if (p.bias) biases[pack] = LoadPack<kPack>(static_cast<const T*>(p.bias.data) + column(pack));
   }
 
   AwaitPredecessor();
@@ -46,7 +50,7 @@ __global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Pa
   for (int pack = 0; pack < kPacks; ++pack) {
 #pragma unroll
     for (int term = 0; term < Rows::kTerms; ++term) {
-      if (terms.valid && column(pack) < width)
+      if (term < terms.count && column(pack) < width)
         loaded[pack][term] = LoadPack<kPack>(terms.rows[term] + column(pack));
     }
   }
@@ -56,17 +60,20 @@ __global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Pa
     for (int term = 1; term < Rows::kTerms; ++term) value += loaded[pack][term][i];
     return value;
   };
-  const float origin =
-      kLanes > 32 ? terms[0] : __shfl_sync(~0u, terms.valid ? summed(0, 0) : NAN, 0, std::min(kLanes, 32));
+  float origin = terms.count ? 0 : NAN;
+  if (p.centred) origin += kLanes > 32 ? terms[0] : __shfl_sync(~0u, summed(0, 0), 0, std::min(kLanes, 32));
 
   float values[kPacks][kPack], sum = 0, squares = 0;
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
     if (column(pack) >= width) break;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) sum += values[pack][i] = summed(pack, i) - origin;
+    for (int i = 0; i < kPack; ++i) values[pack][i] = summed(pack, i);
+    if (p.sum && row < p.rows) Store(p.sum + row * width + column(pack), values[pack]);
+#pragma unroll
+    for (float& value : values[pack]) sum += value -= origin;
   }
-  const float mean = Sum<kLanes>(sum) / width;
+  const float mean = p.centred ? Sum<kLanes>(sum) / width : 0;
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
     if (column(pack) >= width) break;
@@ -78,13 +85,13 @@ __global__ void __launch_bounds__(std::max(kLanes, kThreads)) NormInRegisters(Pa
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
     if (row >= p.rows || column(pack) >= width) break;
-    float weight[kPack], bias[kPack];
+    float weight[kPack], bias[kPack] = {};
     if (weights_first) {
 #pragma unroll
       for (int i = 0; i < kPack; ++i) weight[i] = weights[pack][i], bias[i] = biases[pack][i];
     } else {
       Load(weight, p.weight, column(pack));
-      Load(bias, p.bias, column(pack));
+      if (p.bias) Load(bias, p.bias, column(pack));
     }
 #pragma unroll
     for (int i = 0; i < kPack; ++i) values[pack][i] = values[pack][i] * scale * weight[i] + bias[i];
@@ -97,32 +104,35 @@ template <class T, class Rows>
 __global__ void __launch_bounds__(kThreads) NormAnyWidth(Params<T> p, Rows rows) {
   AwaitPredecessor();
   const auto terms = rows(blockIdx.x);
-  const float origin = terms[0];
+  const float origin = p.centred ? terms[0] : 0;
   float sum = 0, squares = 0;
-  for (int64_t i = threadIdx.x; i < p.width; i += kThreads) sum += terms[i] - origin;
+  for (int64_t i = threadIdx.x; p.centred && i < p.width; i += kThreads) sum += terms[i] - origin;
   const float mean = Sum<kThreads>(sum) / p.width;
   const auto centred = [&](int64_t i) { return terms[i] - origin - mean; };
   for (int64_t i = threadIdx.x; i < p.width; i += kThreads) squares += centred(i) * centred(i);
   const float scale = rsqrtf(Sum<kThreads>(squares) / p.width + p.epsilon);
   for (int64_t i = threadIdx.x; i < p.width; i += kThreads) {
-    p.out[blockIdx.x * p.width + i] = T(centred(i) * scale * p.weight[i] + p.bias[i]);
+    const int64_t at = blockIdx.x * p.width + i;
+    if (p.sum) p.sum[at] = T(terms[i]);
+    p.out[at] = T(centred(i) * scale * p.weight[i] + (p.bias ? p.bias[i] : 0));
   }
 }
 
-template <class T, class Rows>
+template <class T, int... kWidths, class Rows>
 void Normalize(const Cuda& cuda, const Norm& norm, const Rows& rows, std::span<const Tensor> terms) {
-  const Params<T> p{Weights<T>(norm.weight), Weights<T>(norm.bias), norm.out.as<T>(),
-                    norm.out.size(0, -1),    norm.out.dim(-1),      norm.epsilon};
+  const Params<T> p{
+      Weights<T>(norm.weight), Weights<T>(norm.bias), norm.out.as<T>(), norm.sum.as<T>(),
+      norm.out.size(0, -1),    norm.out.dim(-1),      norm.epsilon,     norm.kind == NormKind::kLayer};
   const bool aligned = p.width % kPack == 0 && norm.weight.aligned() && norm.bias.aligned() &&
-                       norm.out.aligned() &&
+                       norm.out.aligned() && norm.sum.aligned() &&
                        std::ranges::all_of(terms, [](const Tensor& term) { return term.aligned(); });
   const auto in_registers = [&]<int kWidth> {
     constexpr int kPacks = kWidth % 3 == 0 ? 3 : 4, kLanes = kWidth / kPack / kPacks;
-    constexpr int kBlock = std::max(kLanes, kThreads);
+    constexpr int kBlock = BlockThreads(kLanes);
     Launch(cuda, NormInRegisters<T, kLanes, kPacks, Rows>, {CeilDiv(p.rows * kLanes, kBlock), kBlock}, p,
            rows);
   };
-  if (!aligned || !DispatchAtLeast<384, 768, 1024, 4096, 16384>(p.width, in_registers)) {
+  if (!aligned || !DispatchAtLeast<kWidths...>(p.width, in_registers)) {
     Launch(cuda, NormAnyWidth<T, Rows>, {p.rows, kThreads}, p, rows);
   }
 }
@@ -131,13 +141,15 @@ void Normalize(const Cuda& cuda, const Norm& norm, const Rows& rows, std::span<c
 
 void Run(const Cuda& cuda, const AddNorm& op) {
   const Tensor terms[] = {op.input, op.residual};
-  DispatchFloat(op.input,
-                [&]<class T> { Normalize<T>(cuda, op.norm, AddNormRows<T>(op.input, op.residual), terms); });
+  DispatchFloat(op.input, [&]<class T> {
+    Normalize<T, 128, 384, 768, 1024, 2048, 4096, 8192, 16384>(cuda, op.norm,
+                                                               AddNormRows<T>(op.input, op.residual), terms);
+  });
 }
 
 void Run(const Cuda& cuda, const Embedding& op) {
   DispatchFloat(op.norm.out, [&]<class T> {
-    Normalize<T>(cuda, op.norm, EmbeddingRows<T>(op.tables, op.ids), op.tables);
+    Normalize<T, 384, 768, 1024, 4096, 16384>(cuda, op.norm, EmbeddingRows<T>(op.tables, op.ids), op.tables);
   });
 }
 

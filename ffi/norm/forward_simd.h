@@ -1,5 +1,5 @@
-// Layer norms of sums of rows, on the CPU.
-#include "bert/row_norm_simd.h"
+// Norms of sums of rows, on the CPU.
+#include "norm/row_simd.h"
 
 template <class T, class Sources>
 void Normalize(const Cpu& cpu, const Norm& norm, const Sources& sources) {
@@ -10,11 +10,11 @@ void Normalize(const Cpu& cpu, const Norm& norm, const Sources& sources) {
     for (int64_t row = begin; row < end; ++row) {
       const auto terms = sources(row);
       for (int64_t i = 0; i < width; i += kLanes) {
-        Floats sum = Splat(terms.valid ? 0 : NAN);
-        for (int term = 0; terms.valid && term < Sources::kTerms; ++term)
-          sum += Load(terms.rows[term] + i, width - i);
+        Floats sum = Splat(terms.count ? 0 : NAN);
+        for (int term = 0; term < terms.count; ++term) sum += Load(terms.rows[term] + i, width - i);
         Store(values + i, sum);
       }
+      if (norm.sum) Narrow(values, width, norm.sum.as<T>() + row * width);
       normalize(values, norm.out.as<T>() + row * width);
     }
   });

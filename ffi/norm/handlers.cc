@@ -1,0 +1,31 @@
+#include "common/handler.h"
+#include "norm/backward.h"
+
+namespace jax_ops {
+
+// With a residual, the sum is a second result.
+JAX_OPS_HANDLER(norm) {
+  const auto [input, residual, weight, bias] = call.operands<4>();
+  const Norm options{.weight = weight,
+                     .bias = bias,
+                     .out = call.result_list.at(0),
+                     .epsilon = call.real("epsilon"),
+                     .kind = NormKindNamed(call.text("kind")),
+                     .sum = residual ? call.result_list.at(1) : Tensor{}};
+  Run(device, AddNorm{input, residual, options});
+}
+
+JAX_OPS_HANDLER(norm_backward) {
+  const auto [input, residual, weight, cotangent, sum_cotangent] = call.operands<5>();
+  const auto [d_sum, sums] = call.results<2>();
+  const NormBackward options{.weight = weight,
+                             .cotangent = cotangent,
+                             .d_sum = d_sum,
+                             .sums = {sums, call.workspace},
+                             .epsilon = call.real("epsilon"),
+                             .kind = NormKindNamed(call.text("kind")),
+                             .sum_cotangent = sum_cotangent};
+  Run(device, AddNormBackward{input, residual, options});
+}
+
+}  // namespace jax_ops
