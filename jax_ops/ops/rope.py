@@ -24,9 +24,11 @@ def _cosines_and_sines(
     """`[T, 1, F]` each, from three turns in a row: two by exact products, and one by the little that is left."""
     positions, frequencies = positions[:, None, None], frequencies.astype(jnp.float32)
     coarse = jax.lax.reduce_precision(jax.lax.stop_gradient(frequencies), 8, _HALF_OF_THE_BITS - 1)
-    fine = frequencies - coarse if remainders is None else frequencies - coarse + remainders
+    rest = positions * (frequencies - coarse)
+    if remainders is not None:  # a product of its own, because XLA would add constants to `frequencies` first
+        rest += positions * remainders
     low_bits = positions & (2**_HALF_OF_THE_BITS - 1)
-    cos, sin = jnp.cos(positions * fine), jnp.sin(positions * fine)
+    cos, sin = jnp.cos(rest), jnp.sin(rest)
     for angle in (low_bits * coarse, (positions - low_bits) * coarse):
         cos, sin = _turn(cos, sin, jnp.cos(angle), jnp.sin(angle))
     return cos, sin

@@ -35,7 +35,8 @@ def test_a_sum_past_float16_still_has_its_norm(implementation):
 @both_implementations
 def test_float64_frequencies_keep_their_digits(implementation):
     x, positions, frequencies = Draw("float32", "far").floats(2, 1, 4), np.int32([1_000_003, 5]), [0.7, 0.1]
-    result = jax_ops.rope(x, positions, frequencies=frequencies, implementation=implementation)
+    turn = functools.partial(jax_ops.rope, frequencies=frequencies, implementation=implementation)
+    result = jax.jit(turn)(x, positions)
     assert_close([result], [rope(x.astype(np.float64), positions, frequencies=frequencies)], 2e-5)
 
 
