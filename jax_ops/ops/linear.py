@@ -185,8 +185,8 @@ def linear(
 ) -> jax.Array:
     """`activation(input @ weight.T + bias)`.
 
-    The CPU and Hopper apply the bias and the activation inside the GEMM, so gates and values never reach memory.
-    Elsewhere XLA's dot is followed by one pass.
+    The CPU and Hopper apply the bias and the activation inside the GEMM. Where a GPU
+    [takes XLA's dot](#where-the-default-is-not-the-kernel), the product is rounded, and one more pass applies them.
 
     Args:
         input: `[..., k]`.

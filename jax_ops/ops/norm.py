@@ -150,6 +150,9 @@ def layer_norm(
 ) -> jax.Array | NormAndSum:
     """`(x - mean(x)) / sqrt(var(x) + epsilon) * weight + bias` over the last axis, for `x = input + residual`.
 
+    On a GPU, both norms read a row once if `E` is a multiple of 8 up to 16,384, or up to 8,192 for the gradient. Other
+    rows take a slower kernel.
+
     Args:
         input: `[..., E]`.
         weight: `[E]`, of `input`'s type or float32.

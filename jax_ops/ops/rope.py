@@ -15,6 +15,8 @@ import numpy as np
 from jax_ops._core import Implementation, Op, Problem, twin
 from jax_ops._core.arguments import as_real
 
+Frequencies = jax.Array | np.ndarray | Sequence[float]
+
 _HALF_OF_THE_BITS = 12  # of a float32's significand: the product of two such numbers is exact
 
 
@@ -31,7 +33,7 @@ def _cosines_and_sines(
     cos, sin = jnp.cos(rest), jnp.sin(rest)
     for angle in (low_bits * coarse, (positions - low_bits) * coarse):
         cos, sin = _turn(cos, sin, jnp.cos(angle), jnp.sin(angle))
-    return cos, sin
+    return jax.lax.optimization_barrier((cos, sin))  # or XLA computes them again for each head
 
 
 def _turn(first: jax.Array, second: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -84,15 +86,10 @@ def _default_frequencies(x: jax.Array, theta: float) -> np.ndarray:
     return theta ** -np.linspace(0, 1, shape[2] // 2, endpoint=False)
 
 
-def _with_remainders(
-    frequencies: jax.Array | np.ndarray | Sequence[float],
-) -> tuple[jax.Array | np.ndarray, np.ndarray | None]:
+def _with_remainders(frequencies: Frequencies) -> tuple[Frequencies, np.ndarray | None]:
     """Only float64 numbers on the host have any."""
-    if isinstance(frequencies, jax.Array):
+    if isinstance(frequencies, jax.Array) or (exact := np.asarray(frequencies)).dtype != np.float64:
         return frequencies, None
-    exact = np.asarray(frequencies)
-    if exact.dtype != np.float64:
-        return exact, None
     rounded = exact.astype(np.float32)
     return rounded, (exact - rounded).astype(np.float32)
 
@@ -102,7 +99,7 @@ def rope(
     positions: jax.Array,
     *,
     theta: float = 10000.0,
-    frequencies: jax.Array | np.ndarray | Sequence[float] | None = None,
+    frequencies: Frequencies | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Rotary position embedding. With `a = positions[t] * frequencies[i]`, for each `i < F` and in each head:

@@ -63,8 +63,9 @@ def _step(
         return context, (keys, values)
 
     layers = [LayerWeights(*zip(flat[::2], flat[1::2], strict=True)) for flat in zip(*lists[2:], strict=True)]
-    how = {name: attrs[name] for name in ("norm", "epsilon", "activation")} | {"implementation": implementation}
-    x, caches = run_layers(x, layers, attend, list(zip(*lists[:2], strict=True)), head_size=attrs["D"], **how)
+    how = {name: attrs[name] for name in ("norm", "epsilon", "activation")}
+    caches = list(zip(*lists[:2], strict=True))
+    x, caches = run_layers(x, layers, attend, caches, head_size=attrs["D"], implementation=implementation, **how)
     return x, [keys for keys, _ in caches], [values for _, values in caches]
 
 

@@ -40,6 +40,12 @@ def test_float64_frequencies_keep_their_digits(implementation):
     assert_close([result], [rope(x.astype(np.float64), positions, frequencies=frequencies)], 2e-5)
 
 
+@both_implementations
+def test_a_nan_wins_the_maximum_of_its_own_sequence(implementation):
+    x = Ragged.from_list([np.float32([[1], [np.nan], [2]]), np.float32([[-np.inf]])])
+    np.testing.assert_array_equal(jax_ops.nested_pool(x, "max", implementation=implementation), [[np.nan], [-np.inf]])
+
+
 @pytest.mark.parametrize(
     "mode, expected",
     [("max", [0, 1, 0, 1, 0]), ("cls", [1, 0, 0, 1, 0]), ("last", [0, 0, 1, 1, 0])],
