@@ -1,5 +1,6 @@
-// Attention's gradients in float32 arithmetic, for any type and head size. A block owns half a tile, and a warp 8 rows.
-// While it forms scores a lane stands for a visited row, and while it sums gradients, for a column.
+// Attention's gradients in float32 arithmetic, for any type and head size. A block owns half a tile, and a
+// warp 8 rows. While it forms scores a lane stands for a visited row, and while it sums gradients, for a
+// column.
 //
 // Heads are read in slabs of 64 columns. A block writes one slab, so wider heads repeat the scores.
 #include "attention/kernels.h"
@@ -80,7 +81,8 @@ template <class T, bool kByKey>
 __device__ void DifferentiateRows(const AttentionBackward& op, const Tile& tile, int own_head, int own_slab) {
   __shared__ alignas(16) Slab own[2], visited[2];
   __shared__ QueryState own_states[kRows];
-  const int slabs = CeilDiv(op.head_size, kSlab), lane = threadIdx.x % 32, first = threadIdx.x / 32 * kWarpRows;
+  const int slabs = CeilDiv(op.head_size, kSlab), lane = threadIdx.x % 32,
+            first = threadIdx.x / 32 * kWarpRows;
   const Range visits = tile.Visits(kByKey ? op.variant.window.Mirrored() : op.variant.window);
   const bool records = !kByKey && own_slab == 0 && !tile.is_padding;
 
@@ -128,8 +130,9 @@ __device__ void DifferentiateRows(const AttentionBackward& op, const Tile& tile,
     for (int i = 0; i < kWarpRows; ++i) {
       const int ahead = kByKey ? i - corner - lane : corner + lane - i;
       const int key = kByKey ? tile.index + first + i : position + lane;
-      const ScoreGradient gradient = op.Differentiate(scoring, kByKey ? state : own_states[first + i], key, ahead,
-                                                      lane < count && first + i < tile.rows, scores[i], weights[i]);
+      const ScoreGradient gradient =
+          op.Differentiate(scoring, kByKey ? state : own_states[first + i], key, ahead,
+                           lane < count && first + i < tile.rows, scores[i], weights[i]);
       scores[i] = gradient.d_scaled_product, weights[i] = gradient.weight, d_scores[i] = gradient.d_score;
       d_score_sums[i] += gradient.d_score;
       slope_terms[i].Add(gradient.probability, gradient.d_score, ahead);
@@ -184,7 +187,8 @@ void DifferentiateExactly(const Cuda& cuda, const AttentionBackward& op) {
   const int slabs = CeilDiv(op.head_size, kSlab);
   const auto launch = [&](auto kernel, const Schedule& schedule, int heads) {
     const int64_t jobs = int64_t{schedule.capacity} * kParts * heads * slabs;
-    Launch(cuda, kernel, {std::min<int64_t>(jobs, 64 * cuda.multiprocessors), kThreads}, op, schedule, heads, slabs);
+    Launch(cuda, kernel, {std::min<int64_t>(jobs, 64 * cuda.multiprocessors), kThreads}, op, schedule, heads,
+           slabs);
   };
   DispatchFloat(op.q.buffer, [&]<class T> {
     launch(ExactGradients<T, false>, Schedule(op.schedule), op.heads);

@@ -147,8 +147,10 @@ void DifferentiateWithMma(const Cuda& cuda, const AttentionBackward& op) {
         Launch(cuda, kernel, {blocks, kMmaThreads, sizeof(Storage<kSize>)}, op, schedule);
       };
       constexpr bool kPlain = kSize <= kLargestPlainMmaHead;
-      launch(IsPlain(op) ? MmaGradientsByQuery<T, kSize, kPlain> : MmaGradientsByQuery<T, kSize, false>, Schedule(op.schedule), op.heads);
-      launch(IsPlain(op) ? MmaGradientsByKey<T, kSize, kPlain> : MmaGradientsByKey<T, kSize, false>, Schedule(op.key_schedule), op.heads / op.group);
+      launch(IsPlain(op) ? MmaGradientsByQuery<T, kSize, kPlain> : MmaGradientsByQuery<T, kSize, false>,
+             Schedule(op.schedule), op.heads);
+      launch(IsPlain(op) ? MmaGradientsByKey<T, kSize, kPlain> : MmaGradientsByKey<T, kSize, false>,
+             Schedule(op.key_schedule), op.heads / op.group);
     });
   });
 }

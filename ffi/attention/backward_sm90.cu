@@ -25,7 +25,9 @@ struct Shape {
   using Pipe = Pipeline<Own[kByColumns ? 1 : 2][2], kJobs, Visited[2], kSlots>;
 
   // A job's first slot by query holds each side's rows of `out`.
-  __device__ static Own& OutIn(Visited (&slot)[2], int side) { return reinterpret_cast<Own*>(slot)[kByColumns ? 0 : side]; }
+  __device__ static Own& OutIn(Visited (&slot)[2], int side) {
+    return reinterpret_cast<Own*>(slot)[kByColumns ? 0 : side];
+  }
 };
 
 template <class S>
@@ -41,9 +43,11 @@ struct Maps {
 };
 
 template <class S, bool kByKey>
-__device__ void Produce(Storage<S>& shared, const AttentionBackward& op, const WorkList& work, const Maps& maps) {
+__device__ void Produce(Storage<S>& shared, const AttentionBackward& op, const WorkList& work,
+                        const Maps& maps) {
   Producer producer(shared.pipe());
-  const auto load = [&](auto& tile, const CUtensorMap& map, Barrier& full, int first_row, int rows, int head) {
+  const auto load = [&](auto& tile, const CUtensorMap& map, Barrier& full, int first_row, int rows,
+                        int head) {
     LoadTile(tile, map, full, first_row, rows, head, op.head_size);
     return LoadedBytes(tile, op.head_size);
   };
@@ -60,7 +64,8 @@ __device__ void Produce(Storage<S>& shared, const AttentionBackward& op, const W
 #pragma unroll
         for (int side = 0; side < (S::kByColumns ? 1 : 2); ++side) {
           const Job job = item.JobOf(side, work.sharing, work.window);
-          if (job.rows > 0) bytes += load(S::OutIn(slot, side), maps.out, full, job.first_row, job.rows, job.head);
+          if (job.rows > 0)
+            bytes += load(S::OutIn(slot, side), maps.out, full, job.first_row, job.rows, job.head);
         }
         return bytes;
       });
@@ -120,8 +125,8 @@ __device__ void ConsumeByQuery(Storage<S>& shared, int side, const AttentionBack
       const int slot = stream.Take();
       auto& [k, v] = stream[slot];
       Fragment<kBlocks> scores, d_scores;
-        StartMultiplying<T>(scores, q, k);
-        StartMultiplying<T>(d_scores, d_out, v);
+      StartMultiplying<T>(scores, q, k);
+      StartMultiplying<T>(d_scores, d_out, v);
       AwaitProducts(scores, d_scores);
       Factors<kBlocks> factors;
       gradients.template Step<T>(factors, scores, d_scores, patch, step == steps - 1);
@@ -160,8 +165,8 @@ __device__ void ConsumeByKey(Storage<S>& shared, int side, const AttentionBackwa
         auto& [q, d_out] = stream[slot];
         Fragment<kBlocks> scores, d_scores;
         Factors<kBlocks> weights, factors;
-          StartMultiplying<T>(scores, k, q);
-          StartMultiplying<T>(d_scores, v, d_out);
+        StartMultiplying<T>(scores, k, q);
+        StartMultiplying<T>(d_scores, v, d_out);
         AwaitProducts(scores, d_scores);
         gradients.template Step<T>(weights, factors, scores, d_scores, patch, shared.states[slot]);
         StartAccumulating<T>(d_v, weights, d_out, first_column);
@@ -219,10 +224,12 @@ void Differentiate(const Cuda& cuda, const AttentionBackward& op) {
          {.own = {TileMap<Own>(op.q, op.heads, queries), TileMap<Own>(op.d_out, op.heads, queries)},
           .visited = {TileMap<Visited>(op.k, kv_heads, keys), TileMap<Visited>(op.v, kv_heads, keys)},
           .out = TileMap<Own>(op.out, op.heads, queries)});
-  launch(HopperGradients<T, S, true>,
-         {Schedule(op.key_schedule), {kv_heads, 1, S::kByColumns}, op.variant.window.Mirrored(), op.counter + 1},
-         {.own = {TileMap<Own>(op.k, kv_heads, keys), TileMap<Own>(op.v, kv_heads, keys)},
-          .visited = {TileMap<Visited>(op.q, op.heads, queries), TileMap<Visited>(op.d_out, op.heads, queries)}});
+  launch(
+      HopperGradients<T, S, true>,
+      {Schedule(op.key_schedule), {kv_heads, 1, S::kByColumns}, op.variant.window.Mirrored(), op.counter + 1},
+      {.own = {TileMap<Own>(op.k, kv_heads, keys), TileMap<Own>(op.v, kv_heads, keys)},
+       .visited = {TileMap<Visited>(op.q, op.heads, queries),
+                   TileMap<Visited>(op.d_out, op.heads, queries)}});
 }
 
 }  // namespace
@@ -230,7 +237,8 @@ void Differentiate(const Cuda& cuda, const AttentionBackward& op) {
 void DifferentiateOnHopper(const Cuda& cuda, const AttentionBackward& op) {
   DispatchHalf(op.q.buffer, [&]<class T> {
     DispatchAtLeast<64, 128, 256>(op.head_size, [&]<int kSize> {
-      IsPlain(op) ? Differentiate<T, Shape<kSize, true>>(cuda, op) : Differentiate<T, Shape<kSize, false>>(cuda, op);
+      IsPlain(op) ? Differentiate<T, Shape<kSize, true>>(cuda, op)
+                  : Differentiate<T, Shape<kSize, false>>(cuda, op);
     });
   });
 }

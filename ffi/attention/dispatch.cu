@@ -38,8 +38,10 @@ void Run(const Cuda& cuda, const Attention& op) {
 void Run(const Cuda& cuda, const AttentionBackward& op) {
   constexpr int kThreads = 128;
   const int64_t sums = int64_t{op.heads} * op.d_tables.columns;
-  cuda.Fill(op.counter, 0, reinterpret_cast<char*>(op.d_tables.sums + sums) - reinterpret_cast<char*>(op.counter));
-  if (FitsHopper(cuda, op, {op.q, op.k, op.v, op.out, op.d_out, op.d_q, op.d_k, op.d_v}) && !IsShortAndNarrow(op)) {
+  cuda.Fill(op.counter, 0,
+            reinterpret_cast<char*>(op.d_tables.sums + sums) - reinterpret_cast<char*>(op.counter));
+  if (FitsHopper(cuda, op, {op.q, op.k, op.v, op.out, op.d_out, op.d_q, op.d_k, op.d_v}) &&
+      !IsShortAndNarrow(op)) {
     DifferentiateOnHopper(cuda, op);
   } else {
     FitsTensorCores(op) ? DifferentiateWithMma(cuda, op) : DifferentiateExactly(cuda, op);

@@ -67,7 +67,8 @@ __global__ void __launch_bounds__(kThreads)
         }
         new_top = Max<16>(new_top);
         const float shift = new_top == -INFINITY ? 0 : new_top, decay = expf(top[i] - shift);
-        const uint32_t seed = op.dropout ? op.dropout.RowSeed(head, tile.first_row + min(row0 + i, tile.rows - 1)) : 0;
+        const uint32_t seed =
+            op.dropout ? op.dropout.RowSeed(head, tile.first_row + min(row0 + i, tile.rows - 1)) : 0;
         top[i] = new_top;
         total[i] *= decay;
 #pragma unroll
@@ -115,9 +116,8 @@ void AttendExactly(const Cuda& cuda, const Attention& op) {
   const int slices = std::max(1, CeilDiv(op.head_size, kTileRows));
   const int64_t blocks =
       Clamp<int64_t>(int64_t{schedule.capacity} * op.heads * slices, 1, 8 * cuda.multiprocessors);
-  DispatchFloat(op.q.buffer, [&]<class T> {
-    Launch(cuda, ExactAttention<T>, {blocks, kThreads}, op, schedule, slices);
-  });
+  DispatchFloat(op.q.buffer,
+                [&]<class T> { Launch(cuda, ExactAttention<T>, {blocks, kThreads}, op, schedule, slices); });
 }
 
 }  // namespace jax_ops

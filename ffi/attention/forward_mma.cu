@@ -66,7 +66,8 @@ void AttendWithMma(const Cuda& cuda, const Attention& op) {
   DispatchHalf(op.q.buffer, [&]<class T> {
     DispatchAtLeast<32, 64, 128, 256>(op.head_size, [&]<int kSize> {
       constexpr bool kPlain = kSize <= kLargestPlainMmaHead;
-      Launch(cuda, IsPlain(op) ? MmaAttention<T, kSize, kPlain> : MmaAttention<T, kSize, false>, {blocks, kMmaThreads, sizeof(Storage<kSize>)}, op, schedule);
+      Launch(cuda, IsPlain(op) ? MmaAttention<T, kSize, kPlain> : MmaAttention<T, kSize, false>,
+             {blocks, kMmaThreads, sizeof(Storage<kSize>)}, op, schedule);
     });
   });
 }

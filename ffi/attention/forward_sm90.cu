@@ -24,23 +24,32 @@ struct Shape {
 };
 
 template <int kSize>
-using ShapeFor = std::conditional_t<kSize == 32, Shape<32, 2, 64, 4, 10>,
-                 std::conditional_t<kSize == 64, Shape<64, 2, 64, 2, 5>,
-                 std::conditional_t<kSize == 128, Shape<128, 1, 128, 2, 5>, Shape<256, 1, 64, 1, 5>>>>;
+using ShapeFor = std::conditional_t<
+    kSize == 32, Shape<32, 2, 64, 4, 10>,
+    std::conditional_t<kSize == 64, Shape<64, 2, 64, 2, 5>,
+                       std::conditional_t<kSize == 128, Shape<128, 1, 128, 2, 5>, Shape<256, 1, 64, 1, 5>>>>;
 
 struct Maps {
   CUtensorMap q, k, v;
 };
 
+// Called by the last four warps. Small heads make such short jobs that one warp could not keep up with them,
+// so there one sends a pipeline's jobs and another its slots.
 template <class S>
-__device__ void Produce(typename S::Pipe& pipeline, int place, const Attention& op, const WorkList& work,
+__device__ void Produce(typename S::Pipe* pipelines, int warp, const Attention& op, const WorkList& work,
                         const Maps& maps) {
-  Producer producer(pipeline);
+  if (S::kOverlaps && warp > 0) return;
+  const bool sends_jobs = S::kOverlaps || warp < S::kPipelines, sends_slots = S::kOverlaps || !sends_jobs;
+  const int index = warp % S::kPipelines, place = index * gridDim.x + blockIdx.x;
+  Producer producer(pipelines[index]);
   work.ForEachItem<S::kStep, S::kOverlaps>(place, gridDim.x * S::kPipelines, [&](const Item<S::kStep>& item) {
-    producer.SendJobs(item, work, [&](const Job& job, int side, auto& queries, Barrier& full) {
-      LoadTile(queries[side], maps.q, full, job.first_row, job.rows, job.head, op.head_size);
-      return LoadedBytes(queries[side], op.head_size);
-    });
+    if (sends_jobs) {
+      producer.SendJobs(item, work, [&](const Job& job, int side, auto& queries, Barrier& full) {
+        LoadTile(queries[side], maps.q, full, job.first_row, job.rows, job.head, op.head_size);
+        return LoadedBytes(queries[side], op.head_size);
+      });
+    }
+    if (!sends_slots) return;
     const int first_head = item.visited_head;
     const int begin = item.tile.first_other + item.visits.begin, end = begin + item.visits.size();
     for (int head = first_head; head < first_head + item.streams; ++head) {
@@ -54,18 +63,19 @@ __device__ void Produce(typename S::Pipe& pipeline, int place, const Attention& 
           producer.SendSlot([&](auto& slot, Barrier& full) { return load(slot[0], maps.k, full); });
           producer.SendSlot([&](auto& slot, Barrier& full) { return load(slot[0], maps.v, full); });
         } else {
-          producer.SendSlot(
-              [&](auto& slot, Barrier& full) { return load(slot[0], maps.k, full) + load(slot[1], maps.v, full); });
+          producer.SendSlot([&](auto& slot, Barrier& full) {
+            return load(slot[0], maps.k, full) + load(slot[1], maps.v, full);
+          });
         }
       }
     }
   });
-  producer.SendEnd();
+  if (sends_jobs) producer.SendEnd();
 }
 
 template <class T, class S, class Softmax>
-__device__ void TakeStepsInTurn(Consumer<typename S::Pipe>& stream, Softmax& softmax, typename S::Queries& queries,
-                                Patch patch, int steps, bool has_queries) {
+__device__ void TakeStepsInTurn(Consumer<typename S::Pipe>& stream, Softmax& softmax,
+                                typename S::Queries& queries, Patch patch, int steps, bool has_queries) {
   for (int step = 0; step < steps; ++step, patch.first += S::kStep) {
     const int slot = stream.Take();
     Fragment<S::kStep / 8> scores;
@@ -93,8 +103,10 @@ __device__ void TakeStepsOverlapped(Consumer<typename S::Pipe>& stream, Softmax&
   stream.Release(keys);
   softmax.Step(weights, scores, patch, true);
 
-  // Unrolled, so that the two sets of weights trade places. ptxas would serialise wgmma around a real copy.
-#pragma unroll 2
+  // ptxas would drop a plain copy of the weights, and then serialise wgmma. Unrolling avoids the copy, but
+  // overflows the instruction cache.
+  const uint32_t opaque_zero = steps >> 30;
+#pragma unroll 1
   for (int step = 1; step < steps; ++step) {
     const int values = stream.Take();
     keys = stream.Take();
@@ -108,7 +120,8 @@ __device__ void TakeStepsOverlapped(Consumer<typename S::Pipe>& stream, Softmax&
     AwaitProducts(softmax.out, weights, next_weights);
     stream.Release(values);
     softmax.Rescale();
-    memcpy(weights, next_weights, sizeof(weights));
+#pragma unroll
+    for (int i = 0; i < S::kStep / 4; ++i) weights[i / 4][i % 4] = next_weights[i / 4][i % 4] + opaque_zero;
   }
 
   const int values = stream.Take();
@@ -128,7 +141,8 @@ __device__ void Consume(typename S::Pipe& pipeline, int warp, const Attention& o
     // second warpgroup moves them to its last two warps; its first two then multiply rows that nobody needs.
     const int shift = !S::kOverlaps && side == 1 && rows <= kTileRows / 2 ? kTileRows / 2 : 0;
     const bool has_queries = static_cast<unsigned>(warp % 4 * 16 - shift) < rows;
-    auto& queries = *reinterpret_cast<typename S::Queries*>(stream.own()[side].bytes - shift * S::Queries::kRowBytes);
+    auto& queries =
+        *reinterpret_cast<typename S::Queries*>(stream.own()[side].bytes - shift * S::Queries::kRowBytes);
     const auto destination = [&] { return Destination{job.first_row - shift, rows + shift, job.head}; };
     const Patch patch{Uniform(job.patch.position) - shift, Uniform(job.patch.first), Uniform(job.patch.end)};
     OnlineSoftmax<T, S::kSize, kIsPlain> softmax(op, destination());
@@ -160,7 +174,7 @@ __global__ void __launch_bounds__(S::kConsumers + kWarpgroup, 1)
 
   if (const int index = warp - S::kConsumers / 32; index >= 0) {
     ShrinkRegisters<S::kProducerRegisters>();
-    if (index < S::kPipelines) Produce<S>(pipelines[index], index * gridDim.x + blockIdx.x, op, work, maps);
+    Produce<S>(pipelines, index, op, work, maps);
   } else {
     GrowRegisters<S::kConsumerRegisters>();
     Consume<T, S, kIsPlain>(pipelines[warp / 8], warp, op);
@@ -169,14 +183,16 @@ __global__ void __launch_bounds__(S::kConsumers + kWarpgroup, 1)
 
 template <class T, class S>
 void Attend(const Cuda& cuda, const Attention& op) {
-  const WorkList work{Schedule(op.schedule), {op.heads, op.group}, op.variant.window, S::kOverlaps ? op.counter : nullptr};
+  const WorkList work{
+      Schedule(op.schedule), {op.heads, op.group}, op.variant.window, S::kOverlaps ? op.counter : nullptr};
   if (work.counter) cuda.Fill(work.counter, 0, sizeof(int));
   const Maps maps{TileMap<typename S::Queries>(op.q, op.heads, op.layout.query_rows()),
                   TileMap<typename S::Keys>(op.k, op.heads / op.group, op.layout.key_rows()),
                   TileMap<typename S::Keys>(op.v, op.heads / op.group, op.layout.key_rows())};
   const Grid grid{std::min<int64_t>(work.most_items(), cuda.multiprocessors), S::kConsumers + kWarpgroup,
                   S::kPipelines * sizeof(typename S::Pipe)};
-  Launch(cuda, IsPlain(op) ? HopperAttention<T, S, true> : HopperAttention<T, S, false>, grid, op, work, maps);
+  Launch(cuda, IsPlain(op) ? HopperAttention<T, S, true> : HopperAttention<T, S, false>, grid, op, work,
+         maps);
 }
 
 }  // namespace

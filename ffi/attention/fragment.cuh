@@ -17,7 +17,9 @@ template <int kBlocks>
 using Factors = uint32_t[kBlocks / 2][4];
 
 // The tile's row for this thread's upper or lower `half`, and the first of its two columns in each block.
-__device__ inline int FragmentRow(int half) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
+__device__ inline int FragmentRow(int half) {
+  return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+}
 __device__ inline int FragmentColumn() { return threadIdx.x % 4 * 2; }
 
 // One of a thread's elements. Once the loops are unrolled, all of this is constant.
@@ -41,9 +43,8 @@ __device__ __forceinline__ void ForEachElement(Body body) {
 
 // kCount entries of a register array, from a constant place on.
 template <int kCount, class Entry, int kAll>
-__device__ inline Entry (&Part(Entry (&array)[kAll], int first))[kCount] {
-  return reinterpret_cast<Entry(&)[kCount]>(array[first]);
-}
+__device__ inline Entry (&Part(Entry (&array)[kAll], int first))
+    [kCount] { return reinterpret_cast<Entry(&)[kCount]>(array[first]); }
 
 template <class T, int kBlocks>
 __device__ inline void Round(Factors<kBlocks>& factors, const Fragment<kBlocks>& values) {
@@ -56,7 +57,7 @@ __device__ inline void Round(Factors<kBlocks>& factors, const Fragment<kBlocks>&
 // exponentials, but only where no branch parts them.
 template <bool kIsPlain, class Body>
 __device__ __forceinline__ void DispatchDropout(const Dropout& dropout, Body body) {
-  !kIsPlain && dropout ? body(std::true_type{}) : body(std::false_type{});
+  !kIsPlain&& dropout ? body(std::true_type{}) : body(std::false_type{});
 }
 
 // Where a fragment lies, in positions among the visited rows.
@@ -99,7 +100,8 @@ class FragmentScoring {
     unit_ = is_capped() ? scoring_.softcap : defers_scale ? scoring_.scale : 1;
     factor_ = is_capped() ? scoring_.CapArgument(1) : defers_scale ? 1 : scoring_.scale;
     per_unit_ = __fdividef(1, unit_);
-    if (has_bias()) first_bias_ = scoring_.Bias(-scoring_.radius), last_bias_ = scoring_.Bias(scoring_.radius);
+    if (has_bias())
+      first_bias_ = scoring_.Bias(-scoring_.radius), last_bias_ = scoring_.Bias(scoring_.radius);
   }
 
   __device__ const Scoring& scoring() const { return scoring_; }
@@ -119,7 +121,8 @@ class FragmentScoring {
 
   // Returns a term, to base 2, that is still to be added to every score.
   template <bool kByKey, int kBlocks>
-  __device__ float Apply(Fragment<kBlocks>& scores, const Patch& patch, Fragment<kBlocks>& cap_derivatives) const {
+  __device__ float Apply(Fragment<kBlocks>& scores, const Patch& patch,
+                         Fragment<kBlocks>& cap_derivatives) const {
     if constexpr (kIsPlain) return 0;
     constexpr int kSign = kByKey ? -1 : 1;
     if (is_capped()) {
@@ -137,7 +140,8 @@ class FragmentScoring {
       });
     }
     if (!has_bias()) return 0;
-    if (const int end = SharedBiasEnd<kByKey, kBlocks>(patch)) return (end < 0 ? first_bias_ : last_bias_) * kLog2E;
+    if (const int end = SharedBiasEnd<kByKey, kBlocks>(patch))
+      return (end < 0 ? first_bias_ : last_bias_) * kLog2E;
     const int diagonal = patch.diagonal();
     ForEachElement<kBlocks>(
         [&](Element e) { e.of(scores) += scoring_.Bias(kSign * (diagonal + e.diagonal())) * per_unit_; });

@@ -32,7 +32,8 @@ class OnlineSoftmax {
   // is left is one run of code, in which all else hides between the exponentials. Under ALiBi they rise at
   // every step, so there it pays to search first.
   template <int kBlocks>
-  __device__ void Step(Factors<kBlocks>& weights, Fragment<kBlocks>& scores, const Patch& patch, bool is_first) {
+  __device__ void Step(Factors<kBlocks>& weights, Fragment<kBlocks>& scores, const Patch& patch,
+                       bool is_first) {
     Fragment<kBlocks> unused;
     const float shift = scoring_.template Apply<false>(scores, patch, unused);
     Mask(scores, patch, op_.variant.window);
@@ -44,7 +45,8 @@ class OnlineSoftmax {
         if (is_first || __any_sync(~0u, largest.x > top_[0] + kSlack || largest.y > top_[1] + kSlack))
           Raise(largest), is_stale_ = !is_first;
       }
-      DispatchDropout<kIsPlain>(op_.dropout, [&](auto drops) { sums = Weigh<drops>(weights, scores, patch, shift); });
+      DispatchDropout<kIsPlain>(op_.dropout,
+                                [&](auto drops) { sums = Weigh<drops>(weights, scores, patch, shift); });
       if (searches || !__any_sync(~0u, fmaxf(sums.x, sums.y) > kLargestSum)) break;
     }
     total_[0] += sums.x, total_[1] += sums.y;
@@ -70,7 +72,8 @@ class OnlineSoftmax {
       }
       factors[half] = __fdividef(boost, fmaxf(sum, 0x1p-100f));
       if (const int row = FragmentRow(half); op_.log_sum_exp && row < to.rows && threadIdx.x % 4 == 0)
-        op_.log_sum_exp[int64_t{to.first_row + row} * op_.heads + to.head] = (top + __log2f(sum)) * (1 / kLog2E);
+        op_.log_sum_exp[int64_t{to.first_row + row} * op_.heads + to.head] =
+            (top + __log2f(sum)) * (1 / kLog2E);
     }
     StoreRows<T, kMayBeUnaligned>(out, {factors[0], factors[1]}, staging, op_.out, to);
   }
@@ -84,7 +87,8 @@ class OnlineSoftmax {
     float largest[4] = {};
     ForEachElement<kBlocks>(
         [&](Element e) { largest[e.slot] = e.block ? fmaxf(largest[e.slot], e.of(scores)) : e.of(scores); });
-    return {fmaf(fmaxf(largest[0], largest[1]), scoring_.to_base2(), shift), fmaf(fmaxf(largest[2], largest[3]), scoring_.to_base2(), shift)};
+    return {fmaf(fmaxf(largest[0], largest[1]), scoring_.to_base2(), shift),
+            fmaf(fmaxf(largest[2], largest[3]), scoring_.to_base2(), shift)};
   }
 
   __device__ void Raise(float2 largest) {
@@ -99,7 +103,8 @@ class OnlineSoftmax {
 
   // Returns this thread's sums of the weights before dropout.
   template <bool kDrops, int kBlocks>
-  __device__ float2 Weigh(Factors<kBlocks>& rounded, const Fragment<kBlocks>& scores, const Patch& patch, float shift) const {
+  __device__ float2 Weigh(Factors<kBlocks>& rounded, const Fragment<kBlocks>& scores, const Patch& patch,
+                          float shift) const {
     int first_key = patch.first + FragmentColumn();
     if (kDrops) asm volatile("" : "+r"(first_key));  // or the hash would be lifted out of Step's loop
     Fragment<kBlocks> weights;

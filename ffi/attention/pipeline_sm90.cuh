@@ -42,7 +42,7 @@ class Divisor {
 // The ways in which the two sides can share an item.
 struct Sharing {
   int heads;        // of the own rows
-  Divisor group;        // own heads that visit the same head
+  Divisor group;    // own heads that visit the same head
   bool by_columns;  // both take the same rows and head, and sum half of the columns each
   Divisor items_per_tile = by_columns ? heads : CeilDiv(heads, 2);
 };
@@ -52,8 +52,8 @@ struct Sharing {
 // tile that is alone needs a stream for each head.
 template <int kStep>
 struct Item {
-  Tile tile;  // with the rows of both sides
-  int head, visited_head;   // of side 0
+  Tile tile;               // with the rows of both sides
+  int head, visited_head;  // of side 0
   int row_stride = 0, head_stride = 0, streams = 1;
   Range visits;
 
@@ -77,7 +77,8 @@ struct Item {
     const int rows = own_head < sharing.heads ? min(kTileRows, tile.rows - down) : 0;
     const Range own = window.Seen(tile.position + down, rows, tile.others);
     const bool takes_steps = rows > 0 && own.size() > 0;
-    const int all = CeilDiv(visits.size(), kStep), skipped = takes_steps ? (own.begin - visits.begin) / kStep : 0;
+    const int all = CeilDiv(visits.size(), kStep),
+              skipped = takes_steps ? (own.begin - visits.begin) / kStep : 0;
     const int steps = takes_steps ? CeilDiv(own.end - visits.begin, kStep) - skipped : 0;
     const int before = skipped + side * (streams - 1) * all;
     return {.first_row = tile.first_row + down,
@@ -123,7 +124,8 @@ struct WorkList {
       Words words;
 #pragma unroll
       for (int i = 0; i < words.size(); ++i) words[i] = __shfl_sync(~0u, word, i);
-      const Item<kStep> item(std::bit_cast<Tile>(words), number - number / parts * parts.value(), sharing, window);
+      const Item<kStep> item(std::bit_cast<Tile>(words), number - number / parts * parts.value(), sharing,
+                             window);
       if constexpr (!kUsesCounter) {
         number = round * producers + (round % 2 ? producers - 1 - place : place);
         word = read(number);
@@ -177,7 +179,8 @@ class Producer {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         const Job job = pipeline_.jobs[job_at_.stage][side] = item.JobOf(side, work.sharing, work.window);
-        if (job.rows > 0 && job.has_stream()) bytes += load(job, side, pipeline_.tiles.own[job_at_.stage], full);
+        if (job.rows > 0 && job.has_stream())
+          bytes += load(job, side, pipeline_.tiles.own[job_at_.stage], full);
       }
       full.ArriveExpecting(bytes);
     }

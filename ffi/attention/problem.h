@@ -18,7 +18,11 @@ struct Heads {
 
   Heads() = default;
   explicit Heads(const Tensor& buffer, int first_head = 0)
-      : buffer(buffer), first_head(first_head), head_size(buffer.dim(-1)), row_stride(buffer.size(-2)), is_aligned(buffer.aligned() && buffer.bytes(-1) % 16 == 0) {}
+      : buffer(buffer),
+        first_head(first_head),
+        head_size(buffer.dim(-1)),
+        row_stride(buffer.size(-2)),
+        is_aligned(buffer.aligned() && buffer.bytes(-1) % 16 == 0) {}
 
   template <class T>
   HOST_DEVICE T* at(int64_t row, int head) const {

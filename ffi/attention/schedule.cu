@@ -43,7 +43,9 @@ __device__ void ForEachChunk(const Layout& layout, const Window& window, bool by
   const auto cut = [&](const Stretch& stretch) {
     for (int first = 0; first < stretch.length; first += kChunkRows) {
       const int tiles = CeilDiv(min(kChunkRows, stretch.length - first), kTileRows);
-      const auto cost = [&](int tile) { return stretch.TileAt(first + tile * kTileRows).Visits(window).size(); };
+      const auto cost = [&](int tile) {
+        return stretch.TileAt(first + tile * kTileRows).Visits(window).size();
+      };
       visit(stretch, first, tiles, Bucket(max(cost(0), cost(tiles - 1))));
     }
   };
@@ -106,7 +108,8 @@ __global__ void __launch_bounds__(kThreads)
   ForEachChunk(layout, window, by_key, [&](const Stretch& stretch, int first, int tiles, int bucket) {
     const unsigned slot = atomicAdd(&cursors[bucket], tiles);
     for (int i = 0; i < tiles && slot + i < schedule.capacity; ++i)
-      schedule.tiles[slot + i] = stretch.TileAt(first + (later_tiles_visit_more ? tiles - 1 - i : i) * kTileRows);
+      schedule.tiles[slot + i] =
+          stretch.TileAt(first + (later_tiles_visit_more ? tiles - 1 - i : i) * kTileRows);
   });
 }
 

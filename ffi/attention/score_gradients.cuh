@@ -26,13 +26,15 @@ struct alignas(16) VisitedStates {
 #pragma unroll
       for (int first = 0; first < kRows; first += kThreads) {
         const int row = first + thread;
-        if (kRows % kThreads == 0 || row < kRows) CopyWordAsync(SharedAddress(&planes[plane][row]), source + row, row < rows);
+        if (kRows % kThreads == 0 || row < kRows)
+          CopyWordAsync(SharedAddress(&planes[plane][row]), source + row, row < rows);
       }
     }
   }
 
   __device__ float operator()(int plane, int first_column, Element e) const {
-    const auto pair = *reinterpret_cast<const float2*>(&planes[plane][first_column + 8 * e.block + FragmentColumn()]);
+    const auto pair =
+        *reinterpret_cast<const float2*>(&planes[plane][first_column + 8 * e.block + FragmentColumn()]);
     return e.slot % 2 ? pair.y : pair.x;
   }
 };
@@ -40,8 +42,9 @@ struct alignas(16) VisitedStates {
 // Calls emit(diagonal, sum) once, in some lane, for each diagonal of a warp's 16 rows. Diagonal 0 starts in
 // the corner. Lanes may also emit zeros for diagonals that do not exist.
 //
-// Rows r and r + 8 of a diagonal are in one thread. Its other rows are in the seven lanes of other r that hold
-// the same diagonal modulo 8. At each exchange among those, a lane keeps half of its sums and sends the rest.
+// Rows r and r + 8 of a diagonal are in one thread. Its other rows are in the seven lanes of other r that
+// hold the same diagonal modulo 8. At each exchange among those, a lane keeps half of its sums and sends the
+// rest.
 template <int kBlocks, class Emit>
 __device__ inline void SumDiagonals(const Fragment<kBlocks>& values, Emit emit) {
   constexpr int kSums = kBlocks + 2;
@@ -77,9 +80,9 @@ __device__ inline void SumDiagonals(const Fragment<kBlocks>& values, Emit emit) 
   }
 }
 
-// delta comes from the rounded `out`, so a row of dS sums to a small remainder instead of zero. Where few keys
-// have all the weight, that would be the largest error. The remainder is known in the last step, so that step
-// and the whole pass by key use the exact delta.
+// delta comes from the rounded `out`, so a row of dS sums to a small remainder instead of zero. Where few
+// keys have all the weight, that would be the largest error. The remainder is known in the last step, so that
+// step and the whole pass by key use the exact delta.
 template <int kBlocks, bool kIsPlain>
 class GradientsByQuery {
  public:
@@ -88,7 +91,8 @@ class GradientsByQuery {
       : op_(op), scoring_(op.variant, rows.head), head_(rows.head), records_(records) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (FragmentRow(half) < rows.rows) forward_[half] = op.Forward(rows.head, rows.first_row + FragmentRow(half));
+      if (FragmentRow(half) < rows.rows)
+        forward_[half] = op.Forward(rows.head, rows.first_row + FragmentRow(half));
     }
   }
 
@@ -104,8 +108,8 @@ class GradientsByQuery {
 
   // From the products q . k in `probabilities` and d_out . v in `d_scores`, which are both used up.
   template <class T>
-  __device__ void Step(Factors<kBlocks>& rounded_d_scores, Fragment<kBlocks>& probabilities, Fragment<kBlocks>& d_scores,
-                       const Patch& patch, bool is_last) {
+  __device__ void Step(Factors<kBlocks>& rounded_d_scores, Fragment<kBlocks>& probabilities,
+                       Fragment<kBlocks>& d_scores, const Patch& patch, bool is_last) {
     Fragment<kBlocks> cap_derivatives;
     const float shift = scoring_.template Apply<false>(probabilities, patch, cap_derivatives);
     Mask(probabilities, patch, op_.variant.window);
@@ -115,7 +119,9 @@ class GradientsByQuery {
         const QueryState& state = states_[e.half()];
         const float offset = kIsPlain ? -state.log_sum_exp : shift - state.log_sum_exp;
         e.of(probabilities) = Exp2(fmaf(e.of(probabilities), scoring_.to_base2(), offset));
-        const float kept = !drops ? 1 : op_.dropout.Keeps(state.seed, first_key + e.column()) ? op_.dropout.boost : 0;
+        const float kept = !drops                                                  ? 1
+                           : op_.dropout.Keeps(state.seed, first_key + e.column()) ? op_.dropout.boost
+                                                                                   : 0;
         e.of(d_scores) = e.of(probabilities) * (e.of(d_scores) * kept - state.delta);
         d_score_sums_[e.half()] += e.of(d_scores);
       });
@@ -128,10 +134,12 @@ class GradientsByQuery {
     }
     if (is_last) {
       const float remainders[] = {Remainder(0), Remainder(1)};
-      ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) -= remainders[e.half()] * e.of(probabilities); });
+      ForEachElement<kBlocks>(
+          [&](Element e) { e.of(d_scores) -= remainders[e.half()] * e.of(probabilities); });
     }
     if (scoring_.has_bias() && records_) AddToBias(d_scores, patch);
-    if (scoring_.is_capped()) ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) *= e.of(cap_derivatives); });
+    if (scoring_.is_capped())
+      ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) *= e.of(cap_derivatives); });
     Round<T>(rounded_d_scores, d_scores);
   }
 
@@ -211,8 +219,9 @@ class GradientsByKey {
   // From the products k . q and v . d_out, which are both used up. The general form goes in parts that are
   // small enough for the registers that the sums leave.
   template <class T>
-  __device__ void Step(Factors<kRows / 8>& rounded_weights, Factors<kRows / 8>& rounded_d_scores, Fragment<kRows / 8>& weights,
-                       Fragment<kRows / 8>& d_scores, const Patch& patch, const States& states) const {
+  __device__ void Step(Factors<kRows / 8>& rounded_weights, Factors<kRows / 8>& rounded_d_scores,
+                       Fragment<kRows / 8>& weights, Fragment<kRows / 8>& d_scores, const Patch& patch,
+                       const States& states) const {
     constexpr int kPart = kIsPlain || kRows < 32 ? kRows / 8 : 4;
 #pragma unroll
     for (int block = 0; block < kRows / 8; block += kPart) {
@@ -225,8 +234,8 @@ class GradientsByKey {
  private:
   // For the step's columns from `column` on.
   template <int kBlocks>
-  __device__ void Differentiate(Fragment<kBlocks>& weights, Fragment<kBlocks>& d_scores, Patch patch, const States& states,
-                                int column) const {
+  __device__ void Differentiate(Fragment<kBlocks>& weights, Fragment<kBlocks>& d_scores, Patch patch,
+                                const States& states, int column) const {
     patch.first += column;
     Fragment<kBlocks> cap_derivatives;
     const float shift = scoring_.template Apply<true>(weights, patch, cap_derivatives);
@@ -245,7 +254,8 @@ class GradientsByKey {
         }
       });
     });
-    if (scoring_.is_capped()) ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) *= e.of(cap_derivatives); });
+    if (scoring_.is_capped())
+      ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) *= e.of(cap_derivatives); });
   }
 
   const AttentionBackward& op_;

@@ -9,7 +9,8 @@ namespace jax_ops {
 // Cut into swizzled panels of up to 64 columns, which is what TMA writes and wgmma reads.
 template <int kRowCount, int kSize>
 struct SharedTile {
-  static constexpr int kRows = kRowCount, kPanelColumns = kSize < 64 ? kSize : 64, kPanels = kSize / kPanelColumns;
+  static constexpr int kRows = kRowCount, kPanelColumns = kSize < 64 ? kSize : 64,
+                       kPanels = kSize / kPanelColumns;
   static constexpr int kRowBytes = 2 * kPanelColumns, kPanelBytes = kRows * kRowBytes;
 
   alignas(1024) char bytes[kPanels * kPanelBytes];
@@ -35,8 +36,9 @@ struct Destination {
 // Writes a warp's 16 rows, each times its factor. They pass through the warp's rows of `staging`, so that
 // global memory sees whole rows of a head. Columns past the head's end stay as they are in both.
 template <class T, bool kMayBeUnaligned, int kBlocks, int kSize>
-__device__ inline void StoreRows(const Fragment<kBlocks>& values, float2 factors, SharedTile<kTileRows, kSize>& staging,
-                                 const Heads& heads, const Destination& to) {
+__device__ inline void StoreRows(const Fragment<kBlocks>& values, float2 factors,
+                                 SharedTile<kTileRows, kSize>& staging, const Heads& heads,
+                                 const Destination& to) {
   const int first_chunk = to.first_column / 8, columns = heads.head_size - to.first_column;
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
@@ -75,8 +77,10 @@ __device__ inline float2 RowProducts(SharedTile<kTileRows, kSize>& a, SharedTile
   float sums[2] = {};
 #pragma unroll
   for (int i = 0; i < kSize / 16; ++i) {
-    const int row = FragmentRow(i % 2), chunk = threadIdx.x % 4 * (kSize == 32 ? 1 : 2) + i / 2 % 2 + i / 4 * 8;
-    const auto left = LoadPack<8>(a.template at<T>(row, chunk)), right = LoadPack<8>(b.template at<T>(row, chunk));
+    const int row = FragmentRow(i % 2),
+              chunk = threadIdx.x % 4 * (kSize == 32 ? 1 : 2) + i / 2 % 2 + i / 4 * 8;
+    const auto left = LoadPack<8>(a.template at<T>(row, chunk)),
+               right = LoadPack<8>(b.template at<T>(row, chunk));
 #pragma unroll
     for (int j = 0; j < 8; ++j) sums[i % 2] += left[j] * right[j];
   }

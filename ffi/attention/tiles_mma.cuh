@@ -12,8 +12,8 @@ inline constexpr int kLargestPlainMmaHead = 64;
 
 // For heads that cp.async cannot read, because they do not start on a multiple of 16 bytes.
 template <int kRows, int kSize>
-__device__ __noinline__ void CopyElements(SharedTile<kRows, kSize>& tile, const uint16_t* source, int64_t row_stride,
-                                          int rows, int columns) {
+__device__ __noinline__ void CopyElements(SharedTile<kRows, kSize>& tile, const uint16_t* source,
+                                          int64_t row_stride, int rows, int columns) {
 #pragma unroll 8
   for (int i = threadIdx.x; i < kRows * kSize; i += kMmaThreads) {
     const int row = i / kSize, column = i % kSize;
@@ -24,7 +24,8 @@ __device__ __noinline__ void CopyElements(SharedTile<kRows, kSize>& tile, const 
 
 // Rows from `rows` on become zeros, so that what lies after a sequence never enters a product.
 template <int kRows, int kSize>
-__device__ inline void CopyTile(SharedTile<kRows, kSize>& tile, const Heads& from, int first_row, int rows, int head) {
+__device__ inline void CopyTile(SharedTile<kRows, kSize>& tile, const Heads& from, int first_row, int rows,
+                                int head) {
   const uint16_t* origin = from.at<uint16_t>(first_row, head);
   if (!from.is_aligned) return CopyElements(tile, origin, from.row_stride, rows, from.head_size);
   constexpr int kChunks = kSize / 8, kRowsAtOnce = kMmaThreads / kChunks;

@@ -38,19 +38,21 @@ __device__ inline void ClearUnloadedPanels(Tiles& tiles, int head_size) {
 }
 
 template <int kRows, int kSize>
-__device__ inline void LoadTile(SharedTile<kRows, kSize>& tile, const CUtensorMap& map, Barrier& full, int first_row,
-                                int rows, int head, int head_size) {
+__device__ inline void LoadTile(SharedTile<kRows, kSize>& tile, const CUtensorMap& map, Barrier& full,
+                                int first_row, int rows, int head, int head_size) {
   rows = min(rows, kRows);
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
     if (panel >= LoadedPanels<kSize>(head_size)) break;
-    LoadBox(tile.bytes + panel * tile.kPanelBytes, map, full, int4{64 * panel, head, kRows - rows, first_row + rows});
+    LoadBox(tile.bytes + panel * tile.kPanelBytes, map, full,
+            int4{64 * panel, head, kRows - rows, first_row + rows});
   }
 }
 
 // Starts products = own * visited^T, as one group.
 template <class T, int kRows, int kSize>
-__device__ inline void StartMultiplying(Fragment<kRows / 8>& products, const SharedTile<kTileRows, kSize>& own,
+__device__ inline void StartMultiplying(Fragment<kRows / 8>& products,
+                                        const SharedTile<kTileRows, kSize>& own,
                                         const SharedTile<kRows, kSize>& visited) {
   constexpr int kRowBytes = SharedTile<kRows, kSize>::kRowBytes;
   const uint64_t a = Descriptor<kRowBytes>(&own), b = Descriptor<kRowBytes>(&visited);
@@ -67,7 +69,8 @@ __device__ inline void StartAccumulating(Fragment<kBlocks>& sums, Factors<kRows 
                                          const SharedTile<kRows, kSize>& visited, int first_column = 0) {
   using Tile = SharedTile<kRows, kSize>;
   constexpr int kAtOnce = kBlocks < 16 ? kBlocks : 16;
-  const uint64_t b = Descriptor<Tile::kRowBytes, Tile::kPanelBytes>(visited.bytes + Tile::Offset(0, first_column / 8));
+  const uint64_t b =
+      Descriptor<Tile::kRowBytes, Tile::kPanelBytes>(visited.bytes + Tile::Offset(0, first_column / 8));
   BeginProducts(sums, factors);
 #pragma unroll
   for (int k = 0; k < kRows / 16; ++k) {
