@@ -23,8 +23,8 @@ struct alignas(16) Job {
   __device__ bool has_stream() const { return steps_before + steps + steps_after > 0; }
 };
 
-// A positive divisor for numbers below 2^30. A producer's speed decides that of short sequences, and a real
-// division would take a tenth of its time.
+// A positive divisor for numbers below 2^30: one multiplication, where the 64-bit Divider needs several. A
+// producer's speed decides that of short sequences.
 class Divisor {
  public:
   Divisor(int value)

@@ -37,24 +37,45 @@ struct Stretch {
   }
 };
 
-// Calls visit(stretch, index of its first row, tiles, bucket) for this thread's share of the chunks.
+// Calls visit(stretch, index of its first row, tiles, bucket) for this thread's share of the chunks. Where
+// sequences are few, several threads share each.
 template <class Visit>
 __device__ void ForEachChunk(const Layout& layout, const Window& window, bool by_key, Visit visit) {
-  const auto cut = [&](const Stretch& stretch) {
-    for (int first = 0; first < stretch.length; first += kChunkRows) {
+  const int sharers_log2 = max(0, __clz(layout.size()) - __clz(kThreads - 1));
+  const int sharers = 1 << sharers_log2, sharer = threadIdx.x & (sharers - 1);
+#pragma unroll 1
+  for (int i = threadIdx.x >> sharers_log2; i < layout.size(); i += kThreads) {
+    const Span span = layout[i];
+    const Extent own = by_key ? span.keys : span.queries, other = by_key ? span.queries : span.keys;
+    const Stretch real{own.start, own.length, by_key ? -span.shift : span.shift, other.start, other.length};
+    const Stretch padding{.start = own.start + own.length, .length = own.padding, .is_padding = true};
+    const int real_chunks = CeilDiv(real.length, kChunkRows);
+#pragma unroll 1
+    for (int chunk = sharer; chunk < real_chunks + CeilDiv(padding.length, kChunkRows); chunk += sharers) {
+      const Stretch stretch = chunk < real_chunks ? real : padding;
+      const int first = (stretch.is_padding ? chunk - real_chunks : chunk) * kChunkRows;
       const int tiles = CeilDiv(min(kChunkRows, stretch.length - first), kTileRows);
       const auto cost = [&](int tile) {
         return stretch.TileAt(first + tile * kTileRows).Visits(window).size();
       };
       visit(stretch, first, tiles, Bucket(max(cost(0), cost(tiles - 1))));
     }
-  };
-  for (int i = threadIdx.x; i < layout.size(); i += kThreads) {
-    const Span span = layout[i];
-    const Extent own = by_key ? span.keys : span.queries, other = by_key ? span.queries : span.keys;
-    cut({own.start, own.length, by_key ? -span.shift : span.shift, other.start, other.length, false});
-    cut({.start = own.start + own.length, .length = own.padding, .is_padding = true});
   }
+}
+
+// Called by one warp. Turns the buckets' sizes into their first places, and returns the sum.
+__device__ unsigned Accumulate(unsigned (&buckets)[kBuckets]) {
+  static_assert(kBuckets == 2 * 32);
+  const int lane = threadIdx.x;
+  const unsigned first = buckets[2 * lane], both = first + buckets[2 * lane + 1];
+  unsigned end = both;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const unsigned before = __shfl_up_sync(~0u, end, distance);
+    if (lane >= distance) end += before;
+  }
+  buckets[2 * lane] = end - both, buckets[2 * lane + 1] = end - both + first;
+  return __shfl_sync(~0u, end, 31);
 }
 
 // Lists the rows at which a run of equal segment ids starts, and returns their number.
@@ -86,39 +107,41 @@ __device__ int FindRuns(const Layout& layout, int* starts) {
 }
 
 // `window` is the one of the side that is listed.
-__global__ void __launch_bounds__(kThreads)
+template <bool kHasSegments>
+__global__ void __launch_bounds__(kThreads, 1)
     ListTiles(Schedule schedule, Layout layout, Window window, bool by_key, int* run_starts) {
   // Unsigned and clamped, because wrong offsets can describe any number of tiles.
-  __shared__ unsigned sizes[kBuckets], cursors[kBuckets];
-  if (threadIdx.x < kBuckets) sizes[threadIdx.x] = 0;
-  if (layout.has_segments()) layout.SetRuns(run_starts, FindRuns(layout, run_starts));
-  __syncthreads();
-  ForEachChunk(layout, window, by_key,
-               [&](const Stretch&, int, int tiles, int bucket) { atomicAdd(&sizes[bucket], tiles); });
-  __syncthreads();
-  if (threadIdx.x < kBuckets) {
-    unsigned before = 0;
-#pragma unroll
-    for (int bucket = 0; bucket < kBuckets; ++bucket) before += bucket < threadIdx.x ? sizes[bucket] : 0;
-    cursors[threadIdx.x] = before;
-    if (threadIdx.x == kBuckets - 1) *schedule.count = min(before + sizes[threadIdx.x], schedule.capacity);
-  }
-  __syncthreads();
+  __shared__ unsigned buckets[kBuckets];
+  if (threadIdx.x < kBuckets) buckets[threadIdx.x] = 0;
+  if constexpr (kHasSegments) layout.SetRuns(run_starts, FindRuns(layout, run_starts));
   const bool later_tiles_visit_more = window.left > window.right;
-  ForEachChunk(layout, window, by_key, [&](const Stretch& stretch, int first, int tiles, int bucket) {
-    const unsigned slot = atomicAdd(&cursors[bucket], tiles);
-    for (int i = 0; i < tiles && slot + i < schedule.capacity; ++i)
-      schedule.tiles[slot + i] =
-          stretch.TileAt(first + (later_tiles_visit_more ? tiles - 1 - i : i) * kTileRows);
-  });
+  // The first pass counts and the second writes. They share their code, since fetching that takes most of the
+  // kernel's time.
+#pragma unroll 1
+  for (bool writes = false;; writes = true) {
+    __syncthreads();
+    ForEachChunk(layout, window, by_key, [&](const Stretch& stretch, int first, int tiles, int bucket) {
+      const unsigned slot = atomicAdd(&buckets[bucket], tiles);
+#pragma unroll 1
+      for (int i = 0; writes && i < tiles && slot + i < schedule.capacity; ++i)
+        schedule.tiles[slot + i] =
+            stretch.TileAt(first + (later_tiles_visit_more ? tiles - 1 - i : i) * kTileRows);
+    });
+    if (writes) return;
+    __syncthreads();
+    if (threadIdx.x < 32) {
+      const unsigned count = Accumulate(buckets);
+      if (threadIdx.x == 0) *schedule.count = min(count, schedule.capacity);
+    }
+  }
 }
 
 }  // namespace
 
 void Fill(const Cuda& cuda, const Schedule& schedule, const Layout& layout, const Window& window, bool by_key,
           int* run_starts) {
-  Launch(cuda, ListTiles, {1, kThreads}, schedule, layout, by_key ? window.Mirrored() : window, by_key,
-         run_starts);
+  Launch(cuda, layout.has_segments() ? ListTiles<true> : ListTiles<false>, {1, kThreads}, schedule, layout,
+         by_key ? window.Mirrored() : window, by_key, run_starts);
 }
 
 }  // namespace jax_ops
