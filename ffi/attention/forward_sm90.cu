@@ -33,26 +33,17 @@ struct Maps {
   CUtensorMap q, k, v;
 };
 
-// Called by the last four warps. Small heads make such short jobs that one warp could not keep up with them,
-// so there one sends a pipeline's jobs and another its slots.
 template <class S>
-__device__ void Produce(typename S::Pipe* pipelines, int warp, const Attention& op, const WorkList& work,
+__device__ void Produce(typename S::Pipe& pipeline, int place, const Attention& op, const WorkList& work,
                         const Maps& maps) {
-  if (S::kOverlaps && warp > 0) return;
-  const bool sends_jobs = S::kOverlaps || warp < S::kPipelines, sends_slots = S::kOverlaps || !sends_jobs;
-  const int index = warp % S::kPipelines, place = index * gridDim.x + blockIdx.x;
-  Producer producer(pipelines[index]);
+  Producer producer(pipeline);
   work.ForEachItem<S::kStep, S::kOverlaps>(place, gridDim.x * S::kPipelines, [&](const Item<S::kStep>& item) {
-    if (sends_jobs) {
-      producer.SendJobs(item, work, [&](const Job& job, int side, auto& queries, Barrier& full) {
-        LoadTile(queries[side], maps.q, full, job.first_row, job.rows, job.head, op.head_size);
-        return LoadedBytes(queries[side], op.head_size);
-      });
-    }
-    if (!sends_slots) return;
-    const int first_head = item.visited_head;
+    producer.SendJobs(item, work, [&](const Job& job, int side, auto& queries, Barrier& full) {
+      LoadTile(queries[side], maps.q, full, job.first_row, job.rows, job.head, op.head_size);
+      return LoadedBytes(queries[side], op.head_size);
+    });
     const int begin = item.tile.first_other + item.visits.begin, end = begin + item.visits.size();
-    for (int head = first_head; head < first_head + item.streams; ++head) {
+    for (int head = item.visited_head; head < item.visited_head + item.streams; ++head) {
 #pragma unroll 1
       for (int row = begin; row < end; row += S::kStep) {
         const auto load = [&](auto& tile, const CUtensorMap& map, Barrier& full) {
@@ -70,7 +61,7 @@ __device__ void Produce(typename S::Pipe* pipelines, int warp, const Attention& 
       }
     }
   });
-  if (sends_jobs) producer.SendEnd();
+  producer.SendEnd();
 }
 
 template <class T, class S, class Softmax>
@@ -174,7 +165,7 @@ __global__ void __launch_bounds__(S::kConsumers + kWarpgroup, 1)
 
   if (const int index = warp - S::kConsumers / 32; index >= 0) {
     ShrinkRegisters<S::kProducerRegisters>();
-    Produce<S>(pipelines, index, op, work, maps);
+    if (index < S::kPipelines) Produce<S>(pipelines[index], index * gridDim.x + blockIdx.x, op, work, maps);
   } else {
     GrowRegisters<S::kConsumerRegisters>();
     Consume<T, S, kIsPlain>(pipelines[warp / 8], warp, op);

@@ -105,7 +105,8 @@ class FragmentScoring {
   }
 
   __device__ const Scoring& scoring() const { return scoring_; }
-  __device__ bool has_slope() const { return !kIsPlain && scoring_.slope != 0; }
+  // How far ALiBi lifts the scores over so many keys, to base 2.
+  __device__ float Rise(int keys) const { return kIsPlain ? 0 : fabsf(scoring_.slope) * (keys * kLog2E); }
   __device__ bool has_bias() const { return !kIsPlain && scoring_.relative_bias; }
   __device__ bool is_capped() const { return !kIsPlain && scoring_.softcap > 0; }
   __device__ float to_base2() const { return unit_ * kLog2E; }
@@ -133,7 +134,7 @@ class FragmentScoring {
     } else if (factor_ != 1) {
       ForEachElement<kBlocks>([&](Element e) { e.of(scores) *= factor_; });
     }
-    if (has_slope()) {
+    if (scoring_.slope != 0) {
       const float slope = scoring_.slope * per_unit_, diagonal = patch.diagonal();
       ForEachElement<kBlocks>([&](Element e) {
         e.of(scores) = Scoring::WithAlibi(e.of(scores), slope, kSign * (diagonal + e.diagonal()));

@@ -29,8 +29,8 @@ class OnlineSoftmax {
   // added to it.
   //
   // After the first step, scores are not searched for their maximum until a sum shows that it has risen. What
-  // is left is one run of code, in which all else hides between the exponentials. Under ALiBi they rise at
-  // every step, so there it pays to search first.
+  // is left is one run of code, in which all else hides between the exponentials. Under a steep ALiBi slope
+  // they rise at most steps, so there it pays to search first.
   template <int kBlocks>
   __device__ void Step(Factors<kBlocks>& weights, Fragment<kBlocks>& scores, const Patch& patch,
                        bool is_first) {
@@ -39,7 +39,7 @@ class OnlineSoftmax {
     Mask(scores, patch, op_.variant.window);
     is_stale_ = false;
     float2 sums;
-    for (bool searches = is_first || scoring_.has_slope();; searches = true) {
+    for (bool searches = is_first || scoring_.Rise(8 * kBlocks) > kSteepRise;; searches = true) {
       if (searches) {
         const float2 largest = Largest(scores, shift);
         if (is_first || __any_sync(~0u, largest.x > top_[0] + kSlack || largest.y > top_[1] + kSlack))
@@ -59,27 +59,32 @@ class OnlineSoftmax {
   // A query that saw no key has a zero sum and result.
   template <bool kMayBeUnaligned>
   __device__ void Write(const Destination& to, bool is_padding, SharedTile<kTileRows, kSize>& staging) {
-    float factors[2];
+    float sums[] = {Sum<4>(total_[0]), Sum<4>(total_[1])}, decays[] = {1, 1};
+    if (op_.variant.sinks && !is_padding) {
+      const float sink = op_.variant.sink(to.head) * kLog2E;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float sum = Sum<4>(total_[half]), top = top_[half], boost = kIsPlain ? 1 : op_.dropout.boost;
-      if (op_.variant.sinks && !is_padding) {
-        const float sink = op_.variant.sink(to.head) * kLog2E;
-        top = fmaxf(top, sink);
-        const float decay = Exp2(top_[half] - top);
-        sum = sum * decay + Exp2(sink - top);
-        boost *= decay;
+      for (int half = 0; half < 2; ++half) {
+        const float top = fmaxf(top_[half], sink);
+        decays[half] = Exp2(top_[half] - top);
+        sums[half] = sums[half] * decays[half] + Exp2(sink - top);
+        top_[half] = top;
       }
-      factors[half] = __fdividef(boost, fmaxf(sum, 0x1p-100f));
-      if (const int row = FragmentRow(half); op_.log_sum_exp && row < to.rows && threadIdx.x % 4 == 0)
-        op_.log_sum_exp[int64_t{to.first_row + row} * op_.heads + to.head] =
-            (top + __log2f(sum)) * (1 / kLog2E);
     }
-    StoreRows<T, kMayBeUnaligned>(out, {factors[0], factors[1]}, staging, op_.out, to);
+    const float boost = kIsPlain ? 1 : op_.dropout.boost;
+    const auto factor = [&](int half) {
+      return __fdividef(boost * decays[half], fmaxf(sums[half], 0x1p-100f));
+    };
+    StoreRows<T, kMayBeUnaligned>(out, {factor(0), factor(1)}, staging, op_.out, to);
+    // A row's first two lanes write a half each.
+    if (const int half = threadIdx.x % 4; op_.log_sum_exp && half < 2 && FragmentRow(half) < to.rows) {
+      const float log2_sum = (half ? top_[1] : top_[0]) + __log2f(half ? sums[1] : sums[0]);
+      op_.log_sum_exp[int64_t{to.first_row + FragmentRow(half)} * op_.heads + to.head] =
+          log2_sum * (1 / kLog2E);
+    }
   }
 
  private:
-  static constexpr float kSlack = 8, kLargestSum = 0x1p15f;
+  static constexpr float kSlack = 8, kSteepRise = 2.5f, kLargestSum = 0x1p15f;
 
   // Of this thread's scores in each row, to base 2.
   template <int kBlocks>

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +80,8 @@ def test_exemptions_may_be_written_by_hand():
 
 
 LOADER = """
-import pathlib, jax, jax_ops, numpy as np
+import os, pathlib, sys, jax, jax_ops, numpy as np
+os.chdir(sys.argv[1])
 loaded, saved = jax.export.deserialize(bytearray(pathlib.Path("program").read_bytes())), np.load("inputs.npz")
 tokens = jax_ops.Ragged(saved["values"], saved["offsets"], 6)
 loss = lambda weight: jax.numpy.sin(loaded.call(weight, tokens).values).sum()
@@ -90,7 +92,7 @@ np.save("gradient.npy", jax.grad(loss)(saved["weight"]))
 def test_a_fresh_process_needs_only_the_import(tmp_path):
     (tmp_path / "program").write_bytes(serialized(layer, WEIGHT, TOKENS, vjp_order=1))
     np.savez(tmp_path / "inputs.npz", weight=WEIGHT, values=TOKENS.values, offsets=TOKENS.offsets)
-    subprocess.run([sys.executable, "-c", LOADER], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", LOADER, tmp_path], cwd=Path(__file__).parents[2], check=True)
     assert_trees_close(np.load(tmp_path / "gradient.npy"), with_gradient(layer)(WEIGHT, TOKENS)[0])
 
 
