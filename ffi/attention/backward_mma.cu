@@ -125,10 +125,13 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
         MultiplyWithMma<T>(scores, k, q);
         MultiplyWithMma<T>(d_scores, v, d_out);
         Factors<S::kStep / 8> weights, factors;
+        const auto accumulate = [&](auto& weights, auto& factors, int) {
+          AccumulateWithMma<T>(d_v, weights, shared.visited[stage][1], rows.first_column);
+          AccumulateWithMma<T>(d_k, factors, shared.visited[stage][0], rows.first_column);
+        };
+        static_assert(S::kStep <= 32, "a step is one part");
         gradients.template Step<T>(weights, factors, scores, d_scores, {tile.position, first, queries.end},
-                                   shared.states[stage]);
-        AccumulateWithMma<T>(d_v, weights, d_out, rows.first_column);
-        AccumulateWithMma<T>(d_k, factors, q, rows.first_column);
+                                   shared.states[stage], accumulate);
       });
     }
     StoreRows<T, true>(d_k, {op.variant.scale, op.variant.scale}, k, op.d_k, rows);

@@ -168,9 +168,11 @@ __device__ void ConsumeByKey(Storage<S>& shared, int side, const AttentionBackwa
         StartMultiplying<T>(scores, k, q);
         StartMultiplying<T>(d_scores, v, d_out);
         AwaitProducts(scores, d_scores);
-        gradients.template Step<T>(weights, factors, scores, d_scores, patch, shared.states[slot]);
-        StartAccumulating<T>(d_v, weights, d_out, first_column);
-        StartAccumulating<T>(d_k, factors, q, first_column);
+        gradients.template Step<T>(weights, factors, scores, d_scores, patch, shared.states[slot],
+                                   [&](auto& weights, auto& factors, int row) {
+                                     StartAccumulating<T>(d_v, weights, stream[slot][1], first_column, row);
+                                     StartAccumulating<T>(d_k, factors, stream[slot][0], first_column, row);
+                                   });
         AwaitProducts(d_k, d_v, weights, factors);
         __syncwarp();  // all lanes have read the states
         stream.Release(slot);

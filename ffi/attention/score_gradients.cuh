@@ -216,18 +216,20 @@ class GradientsByKey {
   __device__ GradientsByKey(const AttentionBackward& op, int head, int first_key)
       : op_(op), scoring_(op.variant, head), first_key_(first_key) {}
 
-  // From the products k . q and v . d_out, which are both used up. The general form goes in parts that are
-  // small enough for the registers that the sums leave.
-  template <class T>
+  // From the products k . q and v . d_out, which are both used up. A long step goes in halves, so that the
+  // first one's accumulate(weights, d_scores, first row) can run while the second is formed.
+  template <class T, class Accumulate>
   __device__ void Step(Factors<kRows / 8>& rounded_weights, Factors<kRows / 8>& rounded_d_scores,
                        Fragment<kRows / 8>& weights, Fragment<kRows / 8>& d_scores, const Patch& patch,
-                       const States& states) const {
-    constexpr int kPart = kIsPlain || kRows < 32 ? kRows / 8 : 4;
+                       const States& states, Accumulate accumulate) const {
+    constexpr int kPart = kRows > 32 ? kRows / 16 : kRows / 8;
 #pragma unroll
     for (int block = 0; block < kRows / 8; block += kPart) {
       Differentiate(Part<kPart>(weights, block), Part<kPart>(d_scores, block), patch, states, 8 * block);
       Round<T>(Part<kPart / 2>(rounded_weights, block / 2), Part<kPart>(weights, block));
       Round<T>(Part<kPart / 2>(rounded_d_scores, block / 2), Part<kPart>(d_scores, block));
+      accumulate(Part<kPart / 2>(rounded_weights, block / 2), Part<kPart / 2>(rounded_d_scores, block / 2),
+                 8 * block);
     }
   }
 

@@ -63,20 +63,22 @@ __device__ inline void StartMultiplying(Fragment<kRows / 8>& products,
   CommitProducts();
 }
 
-// Starts sums += factors times the columns of `visited` from `first_column` on, as one group.
-template <class T, int kBlocks, int kRows, int kSize>
-__device__ inline void StartAccumulating(Fragment<kBlocks>& sums, Factors<kRows / 8>& factors,
-                                         const SharedTile<kRows, kSize>& visited, int first_column = 0) {
+// Starts sums += factors times `visited` from `first_column` and `first_row` on, as one group.
+template <class T, int kBlocks, int kDepth, int kRows, int kSize>
+__device__ inline void StartAccumulating(Fragment<kBlocks>& sums, uint32_t (&factors)[kDepth][4],
+                                         const SharedTile<kRows, kSize>& visited, int first_column = 0,
+                                         int first_row = 0) {
   using Tile = SharedTile<kRows, kSize>;
   constexpr int kAtOnce = kBlocks < 16 ? kBlocks : 16;
   const uint64_t b =
       Descriptor<Tile::kRowBytes, Tile::kPanelBytes>(visited.bytes + Tile::Offset(0, first_column / 8));
   BeginProducts(sums, factors);
 #pragma unroll
-  for (int k = 0; k < kRows / 16; ++k) {
+  for (int k = 0; k < kDepth; ++k) {
 #pragma unroll
     for (int block = 0; block < kBlocks; block += kAtOnce)
-      WgmmaTransposed<T>(Part<kAtOnce>(sums, block), factors[k], b + Tile::Offset(16 * k, block) / 16);
+      WgmmaTransposed<T>(Part<kAtOnce>(sums, block), factors[k],
+                         b + Tile::Offset(first_row + 16 * k, block) / 16);
   }
   CommitProducts();
 }
