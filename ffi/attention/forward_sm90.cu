@@ -96,7 +96,7 @@ __device__ void TakeStepsOverlapped(Consumer<typename S::Pipe>& stream, Softmax&
 
   // ptxas would drop a plain copy of the weights, and then serialise wgmma. Unrolling avoids the copy, but
   // overflows the instruction cache.
-  const uint32_t opaque_zero = steps >> 30;
+  const uint32_t opaque_zero = Uniform(steps >> 30);
 #pragma unroll 1
   for (int step = 1; step < steps; ++step) {
     const int values = stream.Take();

@@ -40,7 +40,7 @@ struct Window {
 // The scores of one head.
 struct Scoring {
   float scale, softcap, slope;
-  const float* relative_bias;  // points at the entry for ahead = 0
+  const float* relative_bias;  // [2 * radius + 1]
   int radius;
 
   // With a softcap, a score is softcap * tanh(CapArgument(product)).
@@ -50,7 +50,7 @@ struct Scoring {
     return score - slope * fabsf(ahead);
   }
   HOST_DEVICE int Clipped(int ahead) const { return Clamp(ahead, -radius, radius); }
-  HOST_DEVICE float Bias(int ahead) const { return relative_bias[Clipped(ahead)]; }
+  HOST_DEVICE float Bias(int ahead) const { return relative_bias[Clamp(ahead + radius, 0, 2 * radius)]; }
 
   struct Score {
     float value;
@@ -97,8 +97,8 @@ struct Variant {
   int radius = 0;
 
   HOST_DEVICE Scoring scoring(int head) const {
-    const float* centre = relative_bias ? relative_bias + int64_t{head} * (2 * radius + 1) + radius : nullptr;
-    return {scale, softcap, slopes ? slopes[head] : 0, centre, radius};
+    const float* row = relative_bias ? relative_bias + int64_t{head} * (2 * radius + 1) : nullptr;
+    return {scale, softcap, slopes ? slopes[head] : 0, row, radius};
   }
 
   // One more logit in each of the head's softmaxes, which has no value.
