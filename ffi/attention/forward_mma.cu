@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(kMmaThreads, kSize > 64 ? 2 : 4)
       if (first < keys.end) CopyTile(to, from, tile.first_other + first, keys.end - first, kv_head);
       CommitCopies();
     };
-    OnlineSoftmax<T, kSize, kIsPlain> softmax(op, rows);
+    OnlineSoftmax<T, kSize, kIsPlain> softmax(op);
+    softmax.Begin(rows);
 
     __syncthreads();  // the last job is done with all three tiles
     if (keys.size() > 0) CopyTile(shared.queries, op.q, tile.first_row, tile.rows, rows.head);

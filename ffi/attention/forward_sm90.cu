@@ -33,7 +33,14 @@ struct Maps {
   CUtensorMap q, k, v;
 };
 
-template <class S>
+// Under ALiBi a causal query's scores are highest at its last keys. Begun there, the softmax need not chase
+// them.
+template <bool kIsPlain>
+__device__ bool Descends(const Attention& op) {
+  return !kIsPlain && op.variant.slopes;
+}
+
+template <class S, bool kIsPlain>
 __device__ void Produce(typename S::Pipe& pipeline, int place, const Attention& op, const WorkList& work,
                         const Maps& maps) {
   Producer producer(pipeline);
@@ -43,9 +50,13 @@ __device__ void Produce(typename S::Pipe& pipeline, int place, const Attention& 
       return LoadedBytes(queries[side], op.head_size);
     });
     const int begin = item.tile.first_other + item.visits.begin, end = begin + item.visits.size();
-    for (int head = item.visited_head; head < item.visited_head + item.streams; ++head) {
+    const int steps = CeilDiv(item.visits.size(), S::kStep);
+    const auto ordered = [&](int i, int count) { return Descends<kIsPlain>(op) ? count - 1 - i : i; };
+    for (int stream = 0; stream < item.streams; ++stream) {
+      const int head = item.visited_head + ordered(stream, item.streams);
 #pragma unroll 1
-      for (int row = begin; row < end; row += S::kStep) {
+      for (int step = 0; step < steps; ++step) {
+        const int row = begin + ordered(step, steps) * S::kStep;
         const auto load = [&](auto& tile, const CUtensorMap& map, Barrier& full) {
           LoadTile(tile, map, full, row, end - row, head, op.head_size);
           return LoadedBytes(tile, op.head_size);
@@ -67,7 +78,7 @@ __device__ void Produce(typename S::Pipe& pipeline, int place, const Attention& 
 template <class T, class S, class Softmax>
 __device__ void TakeStepsInTurn(Consumer<typename S::Pipe>& stream, Softmax& softmax,
                                 typename S::Queries& queries, Patch patch, int steps, bool has_queries) {
-  for (int step = 0; step < steps; ++step, patch.first += S::kStep) {
+  for (int step = 0; step < steps; ++step, patch.first += softmax.descends() ? -S::kStep : S::kStep) {
     const int slot = stream.Take();
     Fragment<S::kStep / 8> scores;
     StartMultiplying<T>(scores, queries, stream[slot][0]);
@@ -85,18 +96,20 @@ __device__ void TakeStepsInTurn(Consumer<typename S::Pipe>& stream, Softmax& sof
 
 template <class T, class S, class Softmax>
 __device__ void TakeStepsOverlapped(Consumer<typename S::Pipe>& stream, Softmax& softmax,
-                                    typename S::Queries& queries, Patch patch, int steps) {
+                                    typename S::Queries& queries, const Destination& rows, Patch patch,
+                                    int steps) {
   Fragment<S::kStep / 8> scores;
   Factors<S::kStep / 8> weights;
   int keys = stream.Take();
   StartMultiplying<T>(scores, queries, stream[keys][0]);
+  softmax.Begin(rows);
   AwaitProducts(scores);
   stream.Release(keys);
   softmax.Step(weights, scores, patch, true);
 
   // ptxas would drop a plain copy of the weights, and then serialise wgmma. Unrolling avoids the copy, but
   // overflows the instruction cache.
-  const uint32_t opaque_zero = Uniform(steps >> 30);
+  const uint32_t opaque_zero = steps >> 30;
 #pragma unroll 1
   for (int step = 1; step < steps; ++step) {
     const int values = stream.Take();
@@ -105,7 +118,7 @@ __device__ void TakeStepsOverlapped(Consumer<typename S::Pipe>& stream, Softmax&
     StartAccumulating<T>(softmax.out, weights, stream[values][0]);
     AwaitProducts<1>(scores);
     stream.Release(keys);
-    patch.first += S::kStep;
+    patch.first += softmax.descends() ? -S::kStep : S::kStep;
     Factors<S::kStep / 8> next_weights;
     softmax.Step(next_weights, scores, patch, false);
     AwaitProducts(softmax.out, weights, next_weights);
@@ -124,6 +137,7 @@ __device__ void TakeStepsOverlapped(Consumer<typename S::Pipe>& stream, Softmax&
 template <class T, class S, bool kIsPlain>
 __device__ void Consume(typename S::Pipe& pipeline, int warp, const Attention& op) {
   const int side = warp / 4 % 2;
+  const bool descends = Descends<kIsPlain>(op);
   Consumer stream(pipeline, side);
   while (stream.AwaitJob()) {
     const Job& job = stream.job();
@@ -135,17 +149,19 @@ __device__ void Consume(typename S::Pipe& pipeline, int warp, const Attention& o
     auto& queries =
         *reinterpret_cast<typename S::Queries*>(stream.own()[side].bytes - shift * S::Queries::kRowBytes);
     const auto destination = [&] { return Destination{job.first_row - shift, rows + shift, job.head}; };
-    const Patch patch{Uniform(job.patch.position) - shift, Uniform(job.patch.first), Uniform(job.patch.end)};
-    OnlineSoftmax<T, S::kSize, kIsPlain> softmax(op, destination());
+    const int first_key = Uniform(job.patch.first) + (descends ? (steps - 1) * S::kStep : 0);
+    const Patch patch{Uniform(job.patch.position) - shift, first_key, Uniform(job.patch.end)};
+    OnlineSoftmax<T, S::kSize, kIsPlain> softmax(op, descends);
 
-    stream.Pass(Uniform(job.steps_before) * S::kSlotsToAStep);
+    stream.Pass(Uniform(descends ? job.steps_after : job.steps_before) * S::kSlotsToAStep);
     if constexpr (S::kOverlaps) {
-      if (steps > 0) TakeStepsOverlapped<T, S>(stream, softmax, queries, patch, steps);
+      if (steps > 0) TakeStepsOverlapped<T, S>(stream, softmax, queries, destination(), patch, steps);
     } else {
+      softmax.Begin(destination());
       TakeStepsInTurn<T, S>(stream, softmax, queries, patch, steps, has_queries);
     }
     if (has_queries) softmax.template Write<false>(destination(), job.is_padding, queries);
-    const int steps_after = Uniform(job.steps_after);
+    const int steps_after = Uniform(descends ? job.steps_before : job.steps_after);
     stream.FinishJob();
     stream.Pass(steps_after * S::kSlotsToAStep);
   }
@@ -165,7 +181,8 @@ __global__ void __launch_bounds__(S::kConsumers + kWarpgroup, 1)
 
   if (const int index = warp - S::kConsumers / 32; index >= 0) {
     ShrinkRegisters<S::kProducerRegisters>();
-    if (index < S::kPipelines) Produce<S>(pipelines[index], index * gridDim.x + blockIdx.x, op, work, maps);
+    if (index < S::kPipelines)
+      Produce<S, kIsPlain>(pipelines[index], index * gridDim.x + blockIdx.x, op, work, maps);
   } else {
     GrowRegisters<S::kConsumerRegisters>();
     Consume<T, S, kIsPlain>(pipelines[warp / 8], warp, op);

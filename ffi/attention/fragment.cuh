@@ -68,6 +68,14 @@ struct Patch {
 
   // Column minus row, for this thread's elements on diagonal 0.
   __device__ int diagonal() const { return first + FragmentColumn() - position - FragmentRow(0); }
+
+  // Whether some row does not see some of the first `columns`, because they come too late, or too early.
+  __device__ bool CrossesEnd(const Window& window, int columns) const {
+    return first + columns > min(end, window.End(position));
+  }
+  __device__ bool CrossesBegin(const Window& window) const {
+    return first < window.Begin(position + kTileRows - 1);
+  }
 };
 
 // Hides what lies outside the window or past the end. Only the patches on an edge pay for it.
@@ -75,14 +83,14 @@ template <int kBlocks>
 __device__ inline void Mask(Fragment<kBlocks>& scores, const Patch& patch, const Window& window) {
   const int origin = patch.first + FragmentColumn();
   const auto position = [&](int half) { return patch.position + FragmentRow(half); };
-  if (patch.first + 8 * kBlocks > min(patch.end, window.End(patch.position))) {
+  if (patch.CrossesEnd(window, 8 * kBlocks)) {
     const int ends[] = {min(patch.end, window.End(position(0))) - origin,
                         min(patch.end, window.End(position(1))) - origin};
     ForEachElement<kBlocks>([&](Element e) {
       if (e.column() >= ends[e.half()]) e.of(scores) = -INFINITY;
     });
   }
-  if (patch.first < window.Begin(patch.position + kTileRows - 1)) {
+  if (patch.CrossesBegin(window)) {
     const int begin = window.Begin(position(0)) - origin;
     ForEachElement<kBlocks>([&](Element e) {
       if (e.diagonal() < begin) e.of(scores) = -INFINITY;
@@ -95,6 +103,7 @@ __device__ inline void Mask(Fragment<kBlocks>& scores, const Patch& patch, const
 template <bool kIsPlain>
 class FragmentScoring {
  public:
+  FragmentScoring() = default;
   __device__ FragmentScoring(const Variant& variant, int head) : scoring_(variant.scoring(head)) {
     const bool defers_scale = kIsPlain || scoring_.scale >= kLeastDeferredScale;
     unit_ = is_capped() ? scoring_.softcap : defers_scale ? scoring_.scale : 1;
@@ -105,11 +114,11 @@ class FragmentScoring {
   }
 
   __device__ const Scoring& scoring() const { return scoring_; }
-  // How far ALiBi lifts the scores over so many keys, to base 2.
-  __device__ float Rise(int keys) const { return kIsPlain ? 0 : fabsf(scoring_.slope) * (keys * kLog2E); }
+  __device__ bool has_slope() const { return !kIsPlain && scoring_.slope != 0; }
   __device__ bool has_bias() const { return !kIsPlain && scoring_.relative_bias; }
   __device__ bool is_capped() const { return !kIsPlain && scoring_.softcap > 0; }
   __device__ float to_base2() const { return unit_ * kLog2E; }
+  __device__ float Capped(float product) const { return Tanh(product * factor_); }
 
   // -1 if the whole patch takes the relative bias's first entry, 1 if it takes the last, and otherwise 0.
   template <bool kByKey, int kBlocks>
@@ -128,13 +137,13 @@ class FragmentScoring {
     constexpr int kSign = kByKey ? -1 : 1;
     if (is_capped()) {
       ForEachElement<kBlocks>([&](Element e) {
-        e.of(scores) = Tanh(e.of(scores) * factor_);
+        e.of(scores) = Capped(e.of(scores));
         e.of(cap_derivatives) = Scoring::CapDerivative(e.of(scores));
       });
     } else if (factor_ != 1) {
       ForEachElement<kBlocks>([&](Element e) { e.of(scores) *= factor_; });
     }
-    if (scoring_.slope != 0) {
+    if (has_slope()) {
       const float slope = scoring_.slope * per_unit_, diagonal = patch.diagonal();
       ForEachElement<kBlocks>([&](Element e) {
         e.of(scores) = Scoring::WithAlibi(e.of(scores), slope, kSign * (diagonal + e.diagonal()));

@@ -14,13 +14,18 @@ class OnlineSoftmax {
  public:
   Fragment<kSize / 8> out = {};
 
-  __device__ OnlineSoftmax(const Attention& op, const Destination& rows)
-      : op_(op), scoring_(op.variant, rows.head) {
-    if (!kIsPlain && op.dropout) {
+  // With `descends`, the steps go from the last keys to the first.
+  __device__ explicit OnlineSoftmax(const Attention& op, bool descends = false)
+      : op_(op), descends_(descends) {}
+
+  // Comes before the first step. It waits for global memory, so the first product should be under way.
+  __device__ void Begin(const Destination& rows) {
+    scoring_ = FragmentScoring<kIsPlain>(op_.variant, rows.head);
+    if (!kIsPlain && op_.dropout) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int row = Clamp(rows.first_row + FragmentRow(half), 0, op.layout.query_rows() - 1);
-        seeds_[half] = op.dropout.RowSeed(rows.head, row);
+        const int row = Clamp(rows.first_row + FragmentRow(half), 0, op_.layout.query_rows() - 1);
+        seeds_[half] = op_.dropout.RowSeed(rows.head, row);
       }
     }
   }
@@ -29,17 +34,20 @@ class OnlineSoftmax {
   // added to it.
   //
   // After the first step, scores are not searched for their maximum until a sum shows that it has risen. What
-  // is left is one run of code, in which all else hides between the exponentials. Under a steep ALiBi slope
-  // they rise at most steps, so there it pays to search first.
+  // is left is one run of code, in which all else hides between the exponentials. But ALiBi lifts them at
+  // each step that nears the queries, so there it pays to search first.
   template <int kBlocks>
   __device__ void Step(Factors<kBlocks>& weights, Fragment<kBlocks>& scores, const Patch& patch,
                        bool is_first) {
+    is_stale_ = false;
+    if (!is_first && TryCappedStep(weights, scores, patch)) return;
     Fragment<kBlocks> unused;
     const float shift = scoring_.template Apply<false>(scores, patch, unused);
     Mask(scores, patch, op_.variant.window);
-    is_stale_ = false;
+    const bool nears =
+        descends_ ? patch.first + 8 * kBlocks > patch.position : patch.first < patch.position + kTileRows;
     float2 sums;
-    for (bool searches = is_first || scoring_.Rise(8 * kBlocks) > kSteepRise;; searches = true) {
+    for (bool searches = is_first || (scoring_.has_slope() && nears);; searches = true) {
       if (searches) {
         const float2 largest = Largest(scores, shift);
         if (is_first || __any_sync(~0u, largest.x > top_[0] + kSlack || largest.y > top_[1] + kSlack))
@@ -47,14 +55,16 @@ class OnlineSoftmax {
       }
       DispatchDropout<kIsPlain>(op_.dropout,
                                 [&](auto drops) { sums = Weigh<drops>(weights, scores, patch, shift); });
-      if (searches || !__any_sync(~0u, fmaxf(sums.x, sums.y) > kLargestSum)) break;
+      if (searches || !HasRisen(sums)) break;
     }
-    total_[0] += sums.x, total_[1] += sums.y;
+    Count(sums);
   }
 
   __device__ void Rescale() {
     if (is_stale_) ForEachElement<kSize / 8>([&](Element e) { e.of(out) *= decay_[e.half()]; });
   }
+
+  __device__ bool descends() const { return descends_; }
 
   // A query that saw no key has a zero sum and result.
   template <bool kMayBeUnaligned>
@@ -84,7 +94,29 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kSlack = 8, kSteepRise = 2.5f, kLargestSum = 0x1p15f;
+  static constexpr float kSlack = 8, kLargestSum = 0x1p15f;
+
+  __device__ static bool HasRisen(float2 sums) {
+    return __any_sync(~0u, fmaxf(sums.x, sums.y) > kLargestSum);
+  }
+  __device__ void Count(float2 sums) { total_[0] += sums.x, total_[1] += sums.y; }
+
+  // A softcap doubles the work of the unit that exponentiates. Where nothing else changes or hides a score,
+  // the tanh joins the same run of code. Returns false, with the products intact, if that is not so or not
+  // enough.
+  template <int kBlocks>
+  __device__ bool TryCappedStep(Factors<kBlocks>& weights, const Fragment<kBlocks>& products,
+                                const Patch& patch) {
+    const Window& window = op_.variant.window;
+    if (!scoring_.is_capped() || scoring_.has_slope() || scoring_.has_bias() || op_.dropout) return false;
+    if (patch.CrossesEnd(window, 8 * kBlocks) || patch.CrossesBegin(window)) return false;
+    Fragment<kBlocks> scores;
+    ForEachElement<kBlocks>([&](Element e) { e.of(scores) = scoring_.Capped(e.of(products)); });
+    const float2 sums = Weigh<false>(weights, scores, patch, 0);
+    if (HasRisen(sums)) return false;
+    Count(sums);
+    return true;
+  }
 
   // Of this thread's scores in each row, to base 2.
   template <int kBlocks>
@@ -125,6 +157,7 @@ class OnlineSoftmax {
   }
 
   const Attention& op_;
+  bool descends_;
   FragmentScoring<kIsPlain> scoring_;
   uint32_t seeds_[2];
   float top_[2] = {-FLT_MAX, -FLT_MAX};  // to base 2; finite, so that -inf stays -inf
