@@ -47,5 +47,7 @@ left_to_xla="linear and not step and (odd or narrow) and float16" # shapes that 
 twin_overflows="(-1e5 or level) and -float16"                     # their bfloat16 cases still run
 huge="(many and sequences) or 32768"                              # only to test indexing, and too slow here
 repeats="test_variant or test_decoding_variant"                   # the head sizes have all variants at once
-sanitize racecheck "$runs_a_kernel and not (($left_to_xla) or ($twin_overflows) or ($huge) or ($repeats))" "$@"
+transformed="vmap or finite_differences or lowerings"             # the same kernels again, on tiny inputs
+skipped="($left_to_xla) or ($twin_overflows) or ($huge) or ($repeats) or ($transformed)"
+sanitize racecheck "$runs_a_kernel and not ($skipped)" "$@"
 exit $status

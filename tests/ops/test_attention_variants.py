@@ -129,6 +129,20 @@ def test_softcap_far_below_the_scores(dtype):
     problem.check_kernels()
 
 
+RISING = {"plain": {}, "softcap": {"softcap": 50.0}, "slopes": {"alibi": True, "causal": True}}
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("name", RISING)
+def test_scores_that_rise_along_the_keys(name, size):
+    """The GPU's softmax keeps its first maximum while it can. Each rise here would overflow a float16 weight."""
+    problem = Problem.draw(Draw("float16", "rising"), [150, 40], [600, 300], 3, 3, size, scale=1 / 8, **RISING[name])
+    problem.floats["q"] /= size / 16
+    problem.floats["q"][:190, :, 0] = 8 * 13
+    problem.floats["k"][:900, :, 0] = np.r_[np.arange(600) // 200, 2 - np.arange(300) // 100][:, None]
+    problem.check_kernels(allowed=0.02)
+
+
 def check_decoding(args):
     spec = next(spec for spec in decode.SPECS if spec.op is jax_ops.decode_attention)
     lowered = jax.jit(contract.bound(spec, args, "kernel")).lower(*args.arrays)
