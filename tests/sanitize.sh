@@ -3,51 +3,57 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=$1
-shift
+arguments=("${@:2}")
 
 export PATH="$PATH:/usr/local/cuda/bin"
 export XLA_PYTHON_CLIENT_ALLOCATOR=platform # memcheck cannot see an overrun inside XLA's pool
 tests=(tests/ops/test_{contract,backward,key_edges,attention_variants,gpu_paths}.py)
 runs_a_kernel="not (twin_sees or one_key_changes or wrong_shape or exported)"
-# One sanitizer cannot follow pytest-xdist's workers, so each shard has a sanitizer of its own.
-shards=$(($(nproc) < 16 ? $(nproc) : 16))
-mkdir -p build/sanitize
-
-# Usage: sanitize TOOL SELECTION [pytest's arguments]
-sanitize() {
-  local tool=$1 selection=$2 processes=() shard log
-  shift 2
-  for ((shard = 0; shard < shards; ++shard)); do
-    # If it follows child processes, the sanitizer itself crashes while XLA compiles.
-    compute-sanitizer --tool "$tool" --target-processes application-only --kernel-name kns=jax_ops --error-exitcode 1 \
-      "$python" -m pytest --quiet --require-gpu --shard "$shard/$shards" -k "$selection" "${tests[@]}" "$@" \
-      > "build/sanitize/$tool-$shard.log" 2>&1 &
-    processes+=($!)
-  done
-  for shard in "${!processes[@]}"; do
-    log=build/sanitize/$tool-$shard.log
-    if wait "${processes[shard]}"; then
-      echo "$tool $shard: $(tail -n 2 "$log" | tr '\n' ' ')"
-    else
-      status=1
-      tail -n 40 "$log"
-      echo "$tool $shard: FAILED; all of it is in $log"
-    fi
-  done
-}
-
-status=0
-sanitize memcheck "$runs_a_kernel" "$@"
 
 # racecheck faults on cuBLAS's Hopper kernels if told to skip them, and reports hazards in them if not. So XLA must
 # multiply in plain loops. Those compute float16 in float16, which some cases cannot bear.
-export XLA_FLAGS="--xla_gpu_gemm_rewrite_size_threshold=1000000000000 --xla_gpu_enable_triton_gemm=false \
+without_cublas="--xla_gpu_gemm_rewrite_size_threshold=1000000000000 --xla_gpu_enable_triton_gemm=false \
 --xla_gpu_autotune_level=0 --xla_backend_optimization_level=0"
 left_to_xla="linear and not step and (odd or narrow) and float16" # shapes that our GEMM does not take
 twin_overflows="(-1e5 or level) and -float16"                     # their bfloat16 cases still run
 huge="(many and sequences) or 32768"                              # only to test indexing, and too slow here
 repeats="test_variant or test_decoding_variant"                   # the head sizes have all variants at once
 transformed="vmap or finite_differences or lowerings"             # the same kernels again, on tiny inputs
-skipped="($left_to_xla) or ($twin_overflows) or ($huge) or ($repeats) or ($transformed)"
-sanitize racecheck "$runs_a_kernel and not ($skipped)" "$@"
+memcheck_only="($left_to_xla) or ($twin_overflows) or ($huge) or ($repeats) or ($transformed)"
+
+# One sanitizer cannot follow pytest-xdist's workers, so each shard has a sanitizer of its own.
+shards=$(($(nproc) < 16 ? $(nproc) : 16))
+mkdir -p build/sanitize
+
+# Usage: sanitize TOOL SHARD SELECTION
+sanitize() {
+  local tool=$1 shard=$2 selection=$3 log=build/sanitize/$1-$2.log
+  # If it follows child processes, the sanitizer itself crashes while XLA compiles.
+  if compute-sanitizer --tool "$tool" --target-processes application-only --kernel-name kns=jax_ops --error-exitcode 1 \
+    "$python" -m pytest --quiet --require-gpu --shard "$shard/$shards" -k "$selection" "${tests[@]}" "${arguments[@]}" \
+    > "$log" 2>&1; then
+    echo "$tool $shard: $(tail -n 2 "$log" | tr '\n' ' ')"
+  else
+    tail -n 40 "$log"
+    echo "$tool $shard: FAILED; all of it is in $log"
+    return 1
+  fi
+}
+
+check_shard() {
+  local status=0
+  sanitize memcheck "$1" "$runs_a_kernel" || status=1
+  XLA_FLAGS=$without_cublas sanitize racecheck "$1" "$runs_a_kernel and not ($memcheck_only)" || status=1
+  return $status
+}
+
+processes=()
+for ((shard = 0; shard < shards; ++shard)); do
+  check_shard "$shard" &
+  processes+=($!)
+done
+status=0
+for process in "${processes[@]}"; do
+  wait "$process" || status=1
+done
 exit $status
