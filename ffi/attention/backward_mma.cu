@@ -87,8 +87,10 @@ __global__ void __launch_bounds__(kMmaThreads, ResidentBlocks(kSize))
       MultiplyWithMma<T>(scores, q, k);
       MultiplyWithMma<T>(d_scores, d_out, v);
       Factors<S::kStep / 8> factors;
-      gradients.template Step<T>(factors, scores, d_scores, patch, first + S::kStep >= keys.end);
-      AccumulateWithMma<T>(d_q, factors, k, rows.first_column);
+      const auto accumulate = [&] {
+        AccumulateWithMma<T>(d_q, factors, shared.visited[stage][0], rows.first_column);
+      };
+      gradients.template Step<T>(factors, scores, d_scores, patch, first + S::kStep >= keys.end, accumulate);
     });
     gradients.Finish(queries);
     StoreRows<T, true>(d_q, {op.variant.scale, op.variant.scale}, q, op.d_q, rows);

@@ -22,7 +22,7 @@ struct Shape {
   // As many as shared memory holds.
   static constexpr int kJobs = kByColumns ? 1 : kSize == 128 || kIsPlain ? 2 : 3;
   static constexpr int kSlots = kByColumns ? 2 : kSize == 128 ? 3 : kIsPlain ? 4 : 7;
-  using Pipe = Pipeline<Own[kByColumns ? 1 : 2][2], kJobs, Visited[2], kSlots>;
+  using Pipe = Pipeline<Own[kByColumns ? 1 : 2][2], kJobs, Visited[2], kSlots, /*kThreadsReadSlots=*/true>;
 
   // A job's first slot by query holds each side's rows of `out`.
   __device__ static Own& OutIn(Visited (&slot)[2], int side) {
@@ -112,7 +112,6 @@ __device__ void ConsumeByQuery(Storage<S>& shared, int side, const AttentionBack
     if (Uniform(job.has_stream())) {
       const int slot = stream.Take();
       products = RowProducts<T>(d_out, S::OutIn(stream[slot], side));
-      __syncwarp();
       stream.Release(slot);
     }
     gradients.Begin(rows(queries), products);
@@ -129,8 +128,8 @@ __device__ void ConsumeByQuery(Storage<S>& shared, int side, const AttentionBack
       StartMultiplying<T>(d_scores, d_out, v);
       AwaitProducts(scores, d_scores);
       Factors<kBlocks> factors;
-      gradients.template Step<T>(factors, scores, d_scores, patch, step == steps - 1);
-      StartAccumulating<T>(d_q, factors, k, first_column);
+      const auto accumulate = [&] { StartAccumulating<T>(d_q, factors, stream[slot][0], first_column); };
+      gradients.template Step<T>(factors, scores, d_scores, patch, step == steps - 1, accumulate);
       AwaitProducts(d_q, factors);
       stream.Release(slot);
     }
@@ -174,7 +173,6 @@ __device__ void ConsumeByKey(Storage<S>& shared, int side, const AttentionBackwa
                                      StartAccumulating<T>(d_k, factors, stream[slot][0], first_column, row);
                                    });
         AwaitProducts(d_k, d_v, weights, factors);
-        __syncwarp();  // all lanes have read the states
         stream.Release(slot);
       }
     }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/kernels.h"
+#include "common/cache.cuh"
 #include "common/mma.cuh"
 
 namespace jax_ops {
@@ -78,6 +79,17 @@ struct Patch {
   }
 };
 
+// Like ForEachElement, but a wide fragment leaves out the runs of 32 columns that lie wholly past the end.
+template <int kBlocks, class Body>
+__device__ __forceinline__ void ForEachLoadedElement(const Patch& patch, Body body) {
+  constexpr int kRun = kBlocks > 8 ? 4 : kBlocks;
+#pragma unroll
+  for (int block = 0; block < kBlocks; block += kRun) {
+    if (block > 0 && patch.first + 8 * block >= patch.end) break;
+    ForEachElement<kRun>([&](Element e) { body(Element{block + e.block, e.slot}); });
+  }
+}
+
 // Hides what lies outside the window or past the end. Only the patches on an edge pay for it.
 template <int kBlocks>
 __device__ inline void Mask(Fragment<kBlocks>& scores, const Patch& patch, const Window& window) {
@@ -109,8 +121,7 @@ class FragmentScoring {
     unit_ = is_capped() ? scoring_.softcap : defers_scale ? scoring_.scale : 1;
     factor_ = is_capped() ? scoring_.CapArgument(1) : defers_scale ? 1 : scoring_.scale;
     per_unit_ = __fdividef(1, unit_);
-    if (has_bias())
-      first_bias_ = scoring_.Bias(-scoring_.radius), last_bias_ = scoring_.Bias(scoring_.radius);
+    if (has_bias()) first_bias_ = Bias(-scoring_.radius), last_bias_ = Bias(scoring_.radius);
   }
 
   __device__ const Scoring& scoring() const { return scoring_; }
@@ -136,10 +147,9 @@ class FragmentScoring {
     if constexpr (kIsPlain) return 0;
     constexpr int kSign = kByKey ? -1 : 1;
     if (is_capped()) {
-      ForEachElement<kBlocks>([&](Element e) {
-        e.of(scores) = Capped(e.of(scores));
-        e.of(cap_derivatives) = Scoring::CapDerivative(e.of(scores));
-      });
+      ForEachLoadedElement<kBlocks>(patch, [&](Element e) { e.of(scores) = Capped(e.of(scores)); });
+      ForEachElement<kBlocks>(
+          [&](Element e) { e.of(cap_derivatives) = Scoring::CapDerivative(e.of(scores)); });
     } else if (factor_ != 1) {
       ForEachElement<kBlocks>([&](Element e) { e.of(scores) *= factor_; });
     }
@@ -154,11 +164,13 @@ class FragmentScoring {
       return (end < 0 ? first_bias_ : last_bias_) * kLog2E;
     const int diagonal = patch.diagonal();
     ForEachElement<kBlocks>(
-        [&](Element e) { e.of(scores) += scoring_.Bias(kSign * (diagonal + e.diagonal())) * per_unit_; });
+        [&](Element e) { e.of(scores) += Bias(kSign * (diagonal + e.diagonal())) * per_unit_; });
     return 0;
   }
 
  private:
+  __device__ float Bias(int ahead) const { return LoadAndKeep(&scoring_.Bias(ahead)); }
+
   Scoring scoring_;
   float unit_, per_unit_, factor_;
   float first_bias_ = 0, last_bias_ = 0;

@@ -141,8 +141,12 @@ struct WorkList {
 
 // A side's result leaves through the tile that its own rows came in. They stay there, not in registers,
 // because ptxas 13.0 overwrites a wgmma's register operand that should live across a loop.
-template <class OwnTiles, int kJobs, class SlotTiles, int kSlots>
+//
+// A thread that reads a buffer releases it itself, since racecheck cannot follow a release on its behalf.
+// Where only wgmma reads the slots, one lane of each warp is enough.
+template <class OwnTiles, int kJobs, class SlotTiles, int kSlots, bool kThreadsReadSlots = false>
 struct Pipeline {
+  static constexpr int kLanesToARelease = kThreadsReadSlots ? 1 : 32;
   using Own = OwnTiles;
   using Slot = SlotTiles;
   using JobCursor = typename Ring<kJobs>::Cursor;
@@ -158,12 +162,12 @@ struct Pipeline {
 
   // Called by a whole warp. A slot is full after `loaders` arrivals.
   __device__ void Init(int loaders = 1) {
-    job_ring.Init(2 * kWarpgroup / 32);
-    ring.Init(2 * kWarpgroup / 32, loaders);
+    job_ring.Init(2 * kWarpgroup);
+    ring.Init(2 * kWarpgroup / kLanesToARelease, loaders);
   }
 };
 
-// has asked for.
+// The loading end of a pipeline, used by a whole warp. A `load` returns the bytes that it has asked for.
 template <class Pipeline>
 class Producer {
  public:
@@ -228,8 +232,7 @@ class Consumer {
 
   __device__ void FinishJob() {
     FenceBeforeAsyncAccess();
-    __syncwarp();
-    Arrive(pipeline_.job_ring.empty[job_at_.stage]);
+    pipeline_.job_ring.empty[job_at_.stage].Arrive();
     job_at_.Advance();
   }
 
@@ -240,7 +243,9 @@ class Consumer {
     return slot;
   }
   __device__ auto& operator[](int slot) const { return pipeline_.tiles.slots[slot]; }
-  __device__ void Release(int slot) { Arrive(pipeline_.ring.empty[slot]); }
+  __device__ void Release(int slot) {
+    if (threadIdx.x % Pipeline::kLanesToARelease == 0) pipeline_.ring.empty[slot].Arrive();
+  }
 
   __device__ void AwaitOtherSide() { SyncThreads(1, 2 * kWarpgroup); }
 
@@ -250,10 +255,6 @@ class Consumer {
   }
 
  private:
-  __device__ static void Arrive(Barrier& empty) {
-    if (threadIdx.x % 32 == 0) empty.Arrive();
-  }
-
   Pipeline& pipeline_;
   int side_;
   typename Pipeline::JobCursor job_at_;

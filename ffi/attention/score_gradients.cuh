@@ -107,9 +107,11 @@ class GradientsByQuery {
   }
 
   // From the products q . k in `probabilities` and d_out . v in `d_scores`, which are both used up.
-  template <class T>
+  // accumulate() is called once dS is rounded, so that its product can run while the bias's gradient is
+  // summed.
+  template <class T, class Accumulate>
   __device__ void Step(Factors<kBlocks>& rounded_d_scores, Fragment<kBlocks>& probabilities,
-                       Fragment<kBlocks>& d_scores, const Patch& patch, bool is_last) {
+                       Fragment<kBlocks>& d_scores, const Patch& patch, bool is_last, Accumulate accumulate) {
     Fragment<kBlocks> cap_derivatives;
     const float shift = scoring_.template Apply<false>(probabilities, patch, cap_derivatives);
     Mask(probabilities, patch, op_.variant.window);
@@ -137,10 +139,15 @@ class GradientsByQuery {
       ForEachElement<kBlocks>(
           [&](Element e) { e.of(d_scores) -= remainders[e.half()] * e.of(probabilities); });
     }
+    if (scoring_.is_capped()) {
+      Fragment<kBlocks> d_products;
+      ForEachElement<kBlocks>([&](Element e) { e.of(d_products) = e.of(d_scores) * e.of(cap_derivatives); });
+      Round<T>(rounded_d_scores, d_products);
+    } else {
+      Round<T>(rounded_d_scores, d_scores);
+    }
+    accumulate();
     if (scoring_.has_bias() && records_) AddToBias(d_scores, patch);
-    if (scoring_.is_capped())
-      ForEachElement<kBlocks>([&](Element e) { e.of(d_scores) *= e.of(cap_derivatives); });
-    Round<T>(rounded_d_scores, d_scores);
   }
 
   // Leaves the states for the pass by key, and adds the rest of the tables' gradients.
@@ -177,13 +184,10 @@ class GradientsByQuery {
     // The table's two ends take most of a long sequence, so they are summed in registers.
     const auto add = [&](int ahead, float term) {
       const int entry = scoring_.scoring().Clipped(ahead);
-      if (entry == -radius) {
-        d_first_bias_ += term;
-      } else if (entry == radius) {
-        d_last_bias_ += term;
-      } else {
-        op_.d_tables.bias(head_, entry).Add(term);
-      }
+      const bool is_first = entry == -radius, is_last = !is_first && entry == radius;
+      d_first_bias_ += is_first ? term : 0;
+      d_last_bias_ += is_last ? term : 0;
+      op_.d_tables.bias(head_, entry).Add(is_first || is_last ? 0 : term);
     };
     if (const int end = scoring_.template SharedBiasEnd<false, kBlocks>(patch)) {
       float sums[4] = {};

@@ -65,7 +65,7 @@ __device__ inline void StoreRows(const Fragment<kBlocks>& values, float2 factors
 #pragma unroll
     for (int step = 0; step < 16; step += kRowsAtOnce) {
       const uint4 eight = *staging.template at<uint4>(row + step, first_chunk + chunk);
-      if (row + step < to.rows) *reinterpret_cast<uint4*>(target + step * heads.row_stride) = eight;
+      if (row + step < to.rows) StorePastL1(target + step * heads.row_stride, eight);
     }
   }
   __syncwarp();

@@ -50,7 +50,9 @@ struct Scoring {
     return score - slope * fabsf(ahead);
   }
   HOST_DEVICE int Clipped(int ahead) const { return Clamp(ahead, -radius, radius); }
-  HOST_DEVICE float Bias(int ahead) const { return relative_bias[Clamp(ahead + radius, 0, 2 * radius)]; }
+  HOST_DEVICE const float& Bias(int ahead) const {
+    return relative_bias[Clamp(ahead + radius, 0, 2 * radius)];
+  }
 
   struct Score {
     float value;
