@@ -15,6 +15,9 @@ FULL_BUILD := .venv/built-$(JAX_OPS_NVCC)
 WANTS_FULL := $(GPU)$(wildcard $(FULL_BUILD))$(filter build test test-gpu sanitize bench,$(MAKECMDGOALS))
 ANY_BUILD := $(if $(WANTS_FULL),$(FULL_BUILD),.venv/built-none)
 
+# The tests run a process for each core, and the threads of NumPy's oracles would fight over them.
+test test-gpu sanitize: export OPENBLAS_NUM_THREADS = 1
+
 .PHONY: build demo test test-gpu sanitize test-install lint format bench clean
 
 build: $(FULL_BUILD)
