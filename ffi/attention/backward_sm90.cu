@@ -112,6 +112,7 @@ __device__ void ConsumeByQuery(Storage<S>& shared, int side, const AttentionBack
     if (Uniform(job.has_stream())) {
       const int slot = stream.Take();
       products = RowProducts<T>(d_out, S::OutIn(stream[slot], side));
+      FenceBeforeAsyncAccess();  // an arrival alone can overtake those loads, and TMA then refills the slot
       stream.Release(slot);
     }
     gradients.Begin(rows(queries), products);
