@@ -12,6 +12,8 @@ from benchmarks.harness.sizes import sized
 Run = Callable[[int], None]  # starts the work that many times, then waits for the device
 
 L2_BYTES = 50 << 20
+# Under load the GPU soon lowers its clock to keep to its power cap. Without a rest, the side that comes first gains.
+REST_SECONDS = sized(0.5, 0)
 
 
 class Loop(NamedTuple):
@@ -56,6 +58,7 @@ def _seconds(run: Run, times: int) -> float:
 
 
 def _median_seconds(run: Run, loop: Loop) -> float:
+    time.sleep(REST_SECONDS)
     run(1)
     fitting = int(0.24 / _seconds(run, 2))
     samples, runs = (loop.samples, min(loop.runs, fitting)) if fitting else (3, 1)
