@@ -13,13 +13,19 @@ PAGE = Path(__file__).with_name("ops.md")
 
 # {heading: the modules of jax_ops.ops that it covers}
 FAMILIES = {
-    "Layers": ["linear", "norm", "rope", "pooling"],
-    "BERT": ["bert_norm", "logits"],
-    "Ragged batches": ["packed", "nested_linear", "nested", "ragged"],
-    "Attention": ["attention.padded", "attention.flax_layers", "attention.packed", "cache", "decode"],
-    "Lists of arrays": ["lists"],
-    "GPT decoding": ["gpt_embedding", "gpt_masks", "gpt_layout", "contexts", "gpt_settings"],
-    "ALiBi": ["alibi"],
+    "Layers": ["linear.forward", "norm", "rope", "ragged.pooling"],
+    "BERT": ["bert_norm", "ragged.logits"],
+    "Ragged batches": ["ragged.batch", "ragged.products", "ragged.arithmetic", "ragged.padding"],
+    "Attention": [
+        "attention.padded",
+        "attention.flax_layers",
+        "attention.packed",
+        "attention.cache",
+        "attention.decode",
+    ],
+    "Lists of arrays": ["lists.members"],
+    "GPT decoding": ["gpt.embedding", "gpt.masks", "gpt.layout", "gpt.contexts", "gpt.settings"],
+    "ALiBi": ["attention.alibi"],
 }
 
 # {ops: where their `prefer_reference` holds}

@@ -8,7 +8,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jax_ops._core.export import export_exemptions
-from jax_ops.ops.alibi import alibi_slopes, ref_set_alibi_mask_value, set_alibi_mask_value
 from jax_ops.ops.attention import (
     Segments,
     dot_product_attention,
@@ -19,9 +18,11 @@ from jax_ops.ops.attention import (
     varlen_attention,
     varlen_attention_qkv,
 )
+from jax_ops.ops.attention.alibi import alibi_slopes, ref_set_alibi_mask_value, set_alibi_mask_value
+from jax_ops.ops.attention.cache import kv_append, ref_kv_append
+from jax_ops.ops.attention.decode import decode_attention, ref_decode_attention
 from jax_ops.ops.bert_norm import bert_add_norm, bert_embedding, ref_bert_add_norm, ref_bert_embedding
-from jax_ops.ops.cache import kv_append, ref_kv_append
-from jax_ops.ops.contexts import (
+from jax_ops.ops.gpt.contexts import (
     compact_inputs,
     find_context_dups,
     ref_compact_inputs,
@@ -31,14 +32,13 @@ from jax_ops.ops.contexts import (
     uncompact_caches,
     uncompact_outputs,
 )
-from jax_ops.ops.decode import decode_attention, ref_decode_attention
-from jax_ops.ops.gpt_embedding import (
+from jax_ops.ops.gpt.embedding import (
     gpt_embedding,
     gpt_soft_prompt_embedding,
     ref_gpt_embedding,
     ref_gpt_soft_prompt_embedding,
 )
-from jax_ops.ops.gpt_layout import (
+from jax_ops.ops.gpt.layout import (
     last_token_hidden_state,
     ref_last_token_hidden_state,
     ref_sum_length_dimension,
@@ -48,7 +48,7 @@ from jax_ops.ops.gpt_layout import (
     tile_gpt_inputs,
     transpose_axis01,
 )
-from jax_ops.ops.gpt_masks import (
+from jax_ops.ops.gpt.masks import (
     build_decoder_attention_mask,
     mask_padding_tokens,
     ref_build_decoder_attention_mask,
@@ -56,9 +56,9 @@ from jax_ops.ops.gpt_masks import (
     ref_update_padding_count,
     update_padding_count,
 )
-from jax_ops.ops.gpt_settings import optional_arg, seq_limit_len
-from jax_ops.ops.linear import bert_linear_residual, linear, ref_bert_linear_residual, ref_linear
-from jax_ops.ops.lists import (
+from jax_ops.ops.gpt.settings import optional_arg, seq_limit_len
+from jax_ops.ops.linear.forward import bert_linear_residual, linear, ref_bert_linear_residual, ref_linear
+from jax_ops.ops.lists.members import (
     attention_batch,
     cat_batch,
     cat_direct_batch,
@@ -76,8 +76,8 @@ from jax_ops.ops.lists import (
     softmax_batch,
     split_batch,
 )
-from jax_ops.ops.logits import bert_unpack_start_end_logits, ref_bert_unpack_start_end_logits
-from jax_ops.ops.nested import (
+from jax_ops.ops.norm import layer_norm, ref_layer_norm, ref_rms_norm, rms_norm
+from jax_ops.ops.ragged.arithmetic import (
     batch_offsets,
     nested_add,
     nested_softmax,
@@ -87,22 +87,22 @@ from jax_ops.ops.nested import (
     ref_nested_softmax,
     ref_nested_to_mask,
 )
-from jax_ops.ops.nested_linear import (
+from jax_ops.ops.ragged.batch import Ragged
+from jax_ops.ops.ragged.logits import bert_unpack_start_end_logits, ref_bert_unpack_start_end_logits
+from jax_ops.ops.ragged.padding import (
+    jagged_to_padded_dense,
+    padded_dense_to_jagged,
+    ref_jagged_to_padded_dense,
+    ref_padded_dense_to_jagged,
+)
+from jax_ops.ops.ragged.pooling import nested_pool, ref_nested_pool
+from jax_ops.ops.ragged.products import (
     nested_addmm,
     nested_linear,
     nested_matmul,
     ref_nested_addmm,
     ref_nested_linear,
     ref_nested_matmul,
-)
-from jax_ops.ops.norm import layer_norm, ref_layer_norm, ref_rms_norm, rms_norm
-from jax_ops.ops.packed import Ragged
-from jax_ops.ops.pooling import nested_pool, ref_nested_pool
-from jax_ops.ops.ragged import (
-    jagged_to_padded_dense,
-    padded_dense_to_jagged,
-    ref_jagged_to_padded_dense,
-    ref_padded_dense_to_jagged,
 )
 from jax_ops.ops.rope import ref_rope, rope
 

@@ -8,7 +8,7 @@ import jax_ops
 from benchmarks.harness import TEXTS, Row, Timer, Workload
 from benchmarks.harness.jax_side import offsets, op_timer, rand
 from benchmarks.harness.sizes import ATTENTION_HEADS, TOKENS
-from jax_ops.ops.linear import linear
+from jax_ops.ops.linear.forward import linear
 
 
 def rows() -> Iterator[Row]:

@@ -237,7 +237,7 @@ void LaunchWithoutNorm(const Cuda& cuda, const Linear& op) {
 
 }  // namespace
 
-// `gemm_obstacle` in jax_ops/ops/linear.py keeps other problems away.
+// `gemm_obstacle` in jax_ops/ops/linear/forward.py keeps other problems away.
 void Run(const Cuda& cuda, const Linear& op) {
   Require(cuda.capability == 90, "this program was compiled for a Hopper GPU");
   const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1);

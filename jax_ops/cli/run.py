@@ -112,7 +112,7 @@ class _Job:
         self._answered = 0
 
     def results(self, records: Iterable[Record], *, is_file: bool) -> Iterator[tuple[Record, Any]]:
-        from jax_ops.text.feed import Ready
+        from jax_ops.engine.feed import Ready
 
         values = map(self._take, records)
         return self._match(self.model.stream(self._command, Ready(values) if is_file else values, **self._keywords))
@@ -140,7 +140,7 @@ class _Job:
 
     @contextlib.contextmanager
     def _naming_lines(self) -> Iterator[None]:
-        from jax_ops.models.requests import RecordError
+        from jax_ops.engine.requests import RecordError
 
         try:
             yield

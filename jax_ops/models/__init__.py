@@ -1,6 +1,6 @@
 """Flax NNX modules that read and write transformers checkpoints and compute on packed tokens."""
 
-from jax_ops.models.batches import pack_for_devices
+from jax_ops.engine.dealing import pack_for_devices
 from jax_ops.models.bert import Bert
 from jax_ops.models.decoder import Bloom, Gpt2, Llama
 

@@ -11,16 +11,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ops._core import Implementation
 from jax_ops._core.arguments import as_index
+from jax_ops.checkpoint.files import MODULES
+from jax_ops.checkpoint.reading import Checkpoint, Source, as_dtype
+from jax_ops.checkpoint.writing import save
 from jax_ops.models import bert_checkpoint, stored_weights
 from jax_ops.models.bert_checkpoint import Heads
 from jax_ops.models.bert_config import BertConfig
 from jax_ops.models.bert_layers import Classifier, Dense, Embeddings, Initializer, Layer, dropout, split_key
-from jax_ops.models.checkpoint import Checkpoint, Source, as_dtype
-from jax_ops.models.checkpoint_files import MODULES
 from jax_ops.models.padded import call_packed
-from jax_ops.models.saving import save
 from jax_ops.ops.layers import bert_layers
-from jax_ops.ops.packed import Ragged, take_rows
+from jax_ops.ops.ragged.batch import Ragged, take_rows
 
 
 class _Blueprint(NamedTuple):

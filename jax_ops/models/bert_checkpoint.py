@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jax_ops.checkpoint.reading import Checkpoint, Weights
 from jax_ops.models import stored_weights
 from jax_ops.models.bert_config import BertConfig
-from jax_ops.models.checkpoint import Checkpoint, Weights
 from jax_ops.models.stored_weights import WeightPath
 
 # Buffers that are not weights, and the heads that only pre-training uses.

@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jax_ops.models.checkpoint_files import Companions
-from jax_ops.models.options import ACTIVATIONS, check_fixed, read_choice, read_option
+from jax_ops.checkpoint.files import Companions
+from jax_ops.checkpoint.options import ACTIVATIONS, check_fixed, read_choice, read_option
 
 MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta")
 

@@ -13,8 +13,8 @@ from jax_ops.ops.attention import varlen_attention_qkv
 from jax_ops.ops.attention.variant import dropout_keeps
 from jax_ops.ops.bert_norm import bert_add_norm, bert_embedding
 from jax_ops.ops.layers import LayerWeights
-from jax_ops.ops.linear import linear
-from jax_ops.ops.packed import Ragged
+from jax_ops.ops.linear.forward import linear
+from jax_ops.ops.ragged.batch import Ragged
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,18 +11,18 @@ from flax import nnx
 
 from jax_ops._core import Implementation, values
 from jax_ops._core.arguments import as_index
+from jax_ops.checkpoint.files import GENERATION_CONFIG
+from jax_ops.checkpoint.reading import Checkpoint, Source, as_dtype
+from jax_ops.checkpoint.writing import save
 from jax_ops.models import decoder_checkpoint
 from jax_ops.models.bert_layers import Initializer
-from jax_ops.models.checkpoint import Checkpoint, Source, as_dtype
-from jax_ops.models.checkpoint_files import GENERATION_CONFIG
 from jax_ops.models.decoder_config import DecoderConfig
 from jax_ops.models.decoder_layers import Network, rotation, slopes
 from jax_ops.models.generation import Generator, Settings
 from jax_ops.models.padded import call_packed
-from jax_ops.models.saving import save
 from jax_ops.ops.attention import varlen_attention_qkv
-from jax_ops.ops.decode import rotate
-from jax_ops.ops.packed import Ragged, locate_rows, take_rows
+from jax_ops.ops.attention.decode import rotate
+from jax_ops.ops.ragged.batch import Ragged, locate_rows, take_rows
 
 
 class _Blueprint(NamedTuple):

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jax_ops.checkpoint.reading import Weights
 from jax_ops.models import stored_weights
 from jax_ops.models.bert_layers import Initializer
-from jax_ops.models.checkpoint import Weights
 from jax_ops.models.decoder_config import DecoderConfig
 from jax_ops.models.decoder_layers import Network
 from jax_ops.models.stored_weights import WeightPath

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops.models.checkpoint_files import Companions
-from jax_ops.models.options import ACTIVATIONS, check_fixed, read_choice, read_option
+from jax_ops.checkpoint.files import Companions
+from jax_ops.checkpoint.options import ACTIVATIONS, check_fixed, read_choice, read_option
 from jax_ops.ops.norm import NormKind
 
 # Options of transformers that change the computation, each with the one value that is implemented.

@@ -9,12 +9,12 @@ from flax import nnx
 from jax_ops._core import Implementation
 from jax_ops.models.bert_layers import Initializer
 from jax_ops.models.decoder_config import DecoderConfig
-from jax_ops.ops.alibi import alibi_slopes
-from jax_ops.ops.linear_reference import sums_per_output
+from jax_ops.ops.attention.alibi import alibi_slopes
+from jax_ops.ops.linear.reference import sums_per_output
+from jax_ops.ops.linear.step import step_linear
 from jax_ops.ops.norm import normalize
-from jax_ops.ops.packed import take_rows
+from jax_ops.ops.ragged.batch import take_rows
 from jax_ops.ops.step_layers import Attend, Cache, LayerWeights, run_layers, step_layers
-from jax_ops.ops.step_linear import step_linear
 
 
 def rotation(config: DecoderConfig, positions: jax.Array) -> jax.Array | None:

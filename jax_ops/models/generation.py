@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from jax_ops._core import Implementation, gpus
+from jax_ops.engine.requests import RecordError, as_count, warn_caller
+from jax_ops.engine.search import NO_TOKEN, BeamSearch, Prompts, Sampling, Search
 from jax_ops.models import decoding
 from jax_ops.models.decoder_layers import Network
-from jax_ops.models.requests import RecordError, as_count, warn_caller
-from jax_ops.models.search import NO_TOKEN, BeamSearch, Prompts, Sampling, Search
 
 _MOST_PROMPTS = 256  # that are read ahead and run together
 _LEAST_CAPACITY, _CAPACITIES = 256, 4  # of a row's cache; each capacity compiles two programs

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_ops.ops.packed import Ragged, take_rows
+from jax_ops.ops.ragged.batch import Ragged, take_rows
 
 Run = Callable[..., Ragged]
 

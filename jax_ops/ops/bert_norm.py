@@ -12,7 +12,7 @@ from jax_ops._core import Fault, Implementation, Op, Problem, twin
 from jax_ops._core.arguments import as_real
 from jax_ops._core.values import ids_outside
 from jax_ops.ops.norm import column_sums_workspace, normalize
-from jax_ops.ops.packed import take_rows
+from jax_ops.ops.ragged.batch import take_rows
 
 
 def _add_norm(

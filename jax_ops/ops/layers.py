@@ -11,7 +11,7 @@ from jax_ops._core.values import wrong_offsets
 from jax_ops.ops.attention import varlen_attention_qkv
 from jax_ops.ops.attention.schedule import packed_schedule
 from jax_ops.ops.attention.variant import Window
-from jax_ops.ops.linear import dot_is_faster, fuses_norm, gemm_obstacle, linear, linear_add_norm
+from jax_ops.ops.linear.forward import dot_is_faster, fuses_norm, gemm_obstacle, linear, linear_add_norm
 
 
 class LayerWeights(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_ops._core import Implementation, Op, Problem
-from jax_ops.ops import decode
-from jax_ops.ops.linear_reference import sums_per_output
+from jax_ops.ops.attention import decode
+from jax_ops.ops.linear.reference import sums_per_output
+from jax_ops.ops.linear.step import general_linear_is_faster, step_linear, step_linear_obstacle
 from jax_ops.ops.norm import NormKind
-from jax_ops.ops.step_linear import general_linear_is_faster, step_linear, step_linear_obstacle
 
 Cache = tuple[jax.Array, jax.Array]  # one layer's keys and values
 # From a layer's fused projection [T, H + 2G, D] and its cache, to the context [T, H, D] and the new cache.

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Encoding
 
-from jax_ops.text.encoding import Ids, as_ids
-from jax_ops.text.packing import Row
+from jax_ops.engine.packing import Ids, Row, as_ids
 from jax_ops.text.results import Answer
-from jax_ops.text.template import Template
+from jax_ops.text.tokenize.template import Template
 
 WINDOW = 384
 _OVERLAP = 128

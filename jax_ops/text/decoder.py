@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops.models.checkpoint import Checkpoint
+from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
+from jax_ops.engine.memory import out_of_memory_advice
+from jax_ops.engine.requests import RecordError
 from jax_ops.models.decoder import DECODERS
 from jax_ops.models.generation import Generator, Settings
-from jax_ops.models.requests import RecordError
-from jax_ops.text.chat import ChatTemplate
-from jax_ops.text.continuation import continuation, settled_text
-from jax_ops.text.encoding import encode_starts
-from jax_ops.text.feed import Bursts, answer_promptly, may_stall
 from jax_ops.text.inputs import as_records, check_text
-from jax_ops.text.memory import out_of_memory_advice
 from jax_ops.text.model import TextModel
 from jax_ops.text.results import Generation
-from jax_ops.text.tokenizer import read_tokenizer
-from jax_ops.text.tokenizer_settings import TokenizerSettings
+from jax_ops.text.tokenize.chat import ChatTemplate
+from jax_ops.text.tokenize.continuation import continuation, settled_text
+from jax_ops.text.tokenize.reading import read_tokenizer
+from jax_ops.text.tokenize.settings import TokenizerSettings
+from jax_ops.text.tokenize.starts import encode_starts
 
 _LONG_PROMPT = 100_000  # characters; a longer one is not tokenised whole just to tell by how much it is too long
 

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jax_ops.models.checkpoint import Checkpoint
-from jax_ops.text.tokenizer_settings import TokenizerSettings, read_module_config
+from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.text.tokenize.settings import TokenizerSettings, read_module_config
 
 POOLINGS = ("mean", "cls", "max")
 

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 from tokenizers import normalizers
 
+from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
+from jax_ops.engine.requests import as_count
 from jax_ops.models import Bert
-from jax_ops.models.checkpoint import Checkpoint
-from jax_ops.models.requests import as_count
 from jax_ops.text import answers, heads
 from jax_ops.text.defaults import POOLINGS, read_defaults
-from jax_ops.text.feed import Bursts, answer_promptly, may_stall
 from jax_ops.text.inputs import as_pairs, as_texts, check_pairs, check_text
 from jax_ops.text.model import TextModel
 from jax_ops.text.results import Answer, Classification
-from jax_ops.text.rows import Pair, RowMaker
 from jax_ops.text.runner import Runner
-from jax_ops.text.template import Template
-from jax_ops.text.tokenizer import read_tokenizer
-from jax_ops.text.tokenizer_settings import TokenizerSettings
+from jax_ops.text.tokenize.reading import read_tokenizer
+from jax_ops.text.tokenize.rows import Pair, RowMaker
+from jax_ops.text.tokenize.settings import TokenizerSettings
+from jax_ops.text.tokenize.template import Template
 
 _PAIR_NAMES = {"rerank": ("query", "passages"), "answer": ("questions", "contexts")}
 

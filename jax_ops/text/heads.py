@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops.models import Bert
-from jax_ops.ops.logits import bert_unpack_start_end_logits
-from jax_ops.ops.packed import Ragged
-from jax_ops.ops.pooling import nested_pool
+from jax_ops.ops.ragged.batch import Ragged
+from jax_ops.ops.ragged.logits import bert_unpack_start_end_logits
+from jax_ops.ops.ragged.pooling import nested_pool
 
 _MAX_ANSWER_TOKENS = 15
 

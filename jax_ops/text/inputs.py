@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops.models.requests import RecordError
+from jax_ops.engine.requests import RecordError
 
 
 def check_text(name: str, index: int, text: Any) -> str:

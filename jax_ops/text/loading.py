@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._core import gpus
+from jax_ops.checkpoint.reading import Checkpoint, Source, as_dtype
+from jax_ops.engine.memory import out_of_memory_advice
+from jax_ops.engine.requests import as_count
 from jax_ops.models import bert_config
-from jax_ops.models.checkpoint import Checkpoint, Source, as_dtype
 from jax_ops.models.decoder import DECODERS
-from jax_ops.models.requests import as_count
 from jax_ops.text.decoder import DecoderModel
 from jax_ops.text.encoder import EncoderModel
-from jax_ops.text.memory import out_of_memory_advice
 from jax_ops.text.model import TextModel
 
 _MODELS: dict[str, Callable[..., TextModel]] = {

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 from tokenizers import Tokenizer
 
-from jax_ops.models.checkpoint import Checkpoint
+from jax_ops.checkpoint.reading import Checkpoint
 
 
 class TextModel:

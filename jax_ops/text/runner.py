@@ -11,12 +11,12 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_ops._core import gpus
+from jax_ops.engine.feed import Bursts
+from jax_ops.engine.memory import out_of_memory_advice
+from jax_ops.engine.packing import Row, Shape, pack, split
 from jax_ops.models import Bert
-from jax_ops.ops.packed import Ragged, locate_rows
-from jax_ops.text.feed import Bursts
+from jax_ops.ops.ragged.batch import Ragged, locate_rows
 from jax_ops.text.heads import Head
-from jax_ops.text.memory import out_of_memory_advice
-from jax_ops.text.packing import Row, Shape, pack, split
 
 _BATCHES_IN_FLIGHT = 3
 _MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs the jnp references

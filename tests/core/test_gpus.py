@@ -18,9 +18,9 @@ from flax import nnx
 import jax_ops
 from jax_ops._core import extension, gpus, lowering
 from jax_ops.cli import main
+from jax_ops.engine.packing import as_ids
 from jax_ops.models import Bert
 from jax_ops.text import heads
-from jax_ops.text.encoding import as_ids
 from jax_ops.text.runner import Runner
 from tests.fixtures.encoder_files import ENCODERS
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ops
-from jax_ops.ops.linear import linear, linear_add_norm
+from jax_ops.ops.linear.forward import linear, linear_add_norm
 from tests.ops.cases.attention import level_scores
 from tests.ops.gradient_oracle import attention_and_gradients
 from tests.ops.spec import Draw, offsets

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_ops
-from jax_ops.ops.linear import linear
+from jax_ops.ops.linear.forward import linear
 from tests.ops.cases.linear import ACTIVATIONS
 
 CASES = [

@@ -7,10 +7,10 @@ import pytest
 
 from jax_ops import _extension
 from jax_ops._core import gpus
-from jax_ops.ops import linear
-from tests.ops import test_attention_variants as variants
+from jax_ops.ops.linear import forward as linear
 from tests.ops import test_contract as contract
-from tests.ops import test_key_edges as key_edges
+from tests.ops.attention import test_attention_variants as variants
+from tests.ops.attention import test_key_edges as key_edges
 from tests.ops.cases import attention
 from tests.ops.cases.linear import ACTIVATIONS
 

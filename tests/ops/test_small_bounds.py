@@ -10,7 +10,7 @@ import pytest
 import jax_ops
 from jax_ops import Ragged
 from jax_ops.ops.layers import bert_layers
-from tests.ops.attention_oracle import attention_oracle
+from tests.ops.attention.attention_oracle import attention_oracle
 from tests.ops.cases import layers
 from tests.ops.spec import Draw, offsets
 from tests.ops.test_contract import assert_close

@@ -5,7 +5,8 @@ import pytest
 from tokenizers import Tokenizer
 
 import jax_ops
-from jax_ops.text import answers, rows
+from jax_ops.text import answers
+from jax_ops.text.tokenize import rows
 from tests.fixtures.encoder_files import PAIRS, TEXTS, altered, loaded, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* truncated to")

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops.ops.attention.variant import Variant
-from jax_ops.ops.linear_reference import matmul_precision
-from jax_ops.ops.packed import locate_rows, pack_rows, pad_rows
+from jax_ops.ops.linear.reference import matmul_precision
+from jax_ops.ops.ragged.batch import locate_rows, pack_rows, pad_rows
 
 
 def contract(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:

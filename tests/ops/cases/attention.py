@@ -3,7 +3,7 @@ import functools
 import numpy as np
 
 import jax_ops
-from tests.ops.attention_oracle import attention_oracle
+from tests.ops.attention.attention_oracle import attention_oracle
 from tests.ops.spec import Args, Spec, offsets
 
 

@@ -3,10 +3,10 @@ import functools
 import numpy as np
 
 import jax_ops
-from jax_ops.ops.decode import step_attention
+from jax_ops.ops.attention.decode import step_attention
+from jax_ops.ops.linear.step import step_linear
 from jax_ops.ops.step_layers import LayerWeights, step_layers
-from jax_ops.ops.step_linear import step_linear
-from tests.ops.attention_oracle import attention_oracle
+from tests.ops.attention.attention_oracle import attention_oracle
 from tests.ops.cases.attention import EVERY_TABLE, slopes, tables, wrong_variants
 from tests.ops.cases.linear import ACTIVATIONS
 from tests.ops.cases.norm import layer_norm, rms_norm

@@ -3,7 +3,7 @@ from scipy.special import erfc, expit
 
 import jax_ops
 from jax_ops._core import gpus
-from jax_ops.ops import linear
+from jax_ops.ops.linear import forward as linear
 from tests.ops.cases.norm import layer_norm
 from tests.ops.spec import Args, Spec
 

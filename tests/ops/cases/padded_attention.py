@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jax_ops
-from tests.ops.attention_oracle import hashed_factors
+from tests.ops.attention.attention_oracle import hashed_factors
 from tests.ops.spec import Args, Spec
 
 

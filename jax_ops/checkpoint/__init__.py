@@ -1,0 +1,1 @@
+"""Reads and writes models in the layout of transformers, whatever the family."""

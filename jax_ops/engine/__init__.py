@@ -1,0 +1,1 @@
+"""Batches, queues and searches. It knows a model only by a protocol."""

@@ -1,0 +1,181 @@
+"""Attention of one new token over a key/value cache."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._core import Fault, Implementation, Op, Problem, twin
+from jax_ops._core.values import lengths_outside
+from jax_ops.ops.attention.cache import append_rows
+from jax_ops.ops.attention.reference import contract
+from jax_ops.ops.attention.variant import (
+    TABLE_TERMS,
+    UNBOUNDED,
+    Tables,
+    Variant,
+    WindowSize,
+    check_head_groups,
+    softmax_scale,
+)
+
+_SHORTEST_SPLIT = 256  # kShortestSplit in ffi/decode/attention.cu
+_MOST_SPLITS = 64
+_MOST_BLOCKS = 8192  # beyond this, more splits only add blocks with nothing to do
+_LARGEST_CUDA_HEAD = 512  # its sums must fit in shared memory
+
+
+def _attend_row(variant: Variant, q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array) -> jax.Array:
+    (heads, size), (capacity, kv_heads, _) = q.shape, k.shape
+    group = heads // max(1, kv_heads)
+    ahead = jnp.arange(capacity)[None] - (jnp.minimum(length, capacity) - 1)
+    seen = (ahead <= 0) & variant.window.contains(ahead)
+    k, v = (jnp.where(seen[0, :, None, None], cache, 0) for cache in (k, v))  # the other rows may hold NaN
+
+    products = contract("grd,sgd->grs", q.reshape(kv_heads, group, size), k).reshape(heads, 1, capacity)
+    probabilities, _ = variant.softmax(variant.scores(products, ahead), ahead, seen)
+    weights = probabilities.astype(v.dtype).reshape(kv_heads, group, capacity)
+    return contract("grs,sgd->grd", weights, v).astype(q.dtype).reshape(q.shape)
+
+
+def _attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *tables: jax.Array | None, **attrs: Any
+) -> jax.Array:
+    return jax.vmap(functools.partial(_attend_row, Variant(Tables(*tables), None, **attrs)))(q, k, v, lengths)
+
+
+def _faults(q: Any, k: Any, v: Any, lengths: Any, *_: Any, **attrs: Any) -> Iterator[Fault]:
+    yield lengths_outside("lengths", lengths, "the cache's capacity", k.shape[1])
+
+
+def split_records_bytes(problem: Problem, platform: str) -> int:
+    """A float32 record for each head and split. The kernel makes as many splits as there is room for."""
+    pairs = max(1, problem["B"] * problem["G"])
+    keys = min(problem["S"], problem.scope.get("left", UNBOUNDED) + 1)
+    splits = min(-(-keys // _SHORTEST_SPLIT), _MOST_SPLITS, _MOST_BLOCKS // pairs)
+    return 4 * problem["B"] * problem["H"] * splits * (problem["D"] + 2) if platform == "cuda" and splits > 1 else 0
+
+
+def head_size_obstacle(problem: Problem, platform: str) -> str | None:
+    too_large = platform == "cuda" and problem["D"] > _LARGEST_CUDA_HEAD
+    return f"head size {problem['D']} is over {_LARGEST_CUDA_HEAD}" if too_large else None
+
+
+_DECODE_ATTENTION = Op(
+    "decode_attention",
+    f"q: Float[B H D], k_cache: Float[B S G D], v_cache: Float[B S G D], lengths: Index[B], {TABLE_TERMS}"
+    " -> Float[B H D]",
+    _attend,
+    independent=["B", "H G"],
+    check=lambda problem: check_head_groups("decode_attention", problem["H"], problem["G"]),
+    faults=_faults,
+    workspace=split_records_bytes,
+    unsupported=head_size_obstacle,
+)
+
+
+def decode_attention(
+    q: jax.Array,
+    k_cache: jax.Array,
+    v_cache: jax.Array,
+    lengths: jax.Array,
+    *,
+    scale: float | None = None,
+    local_window_size: WindowSize = None,
+    softcap: float | None = None,
+    alibi_slopes: jax.Array | None = None,
+    relative_bias: jax.Array | None = None,
+    sinks: jax.Array | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Attention of one query for each row of a batch, over that row's cache.
+
+    The query stands at `p = lengths[b] - 1`. The formula, the head groups and the other keywords are those of
+    `varlen_attention`. Only the keys that the query sees are read, so the rest of a cache may hold anything, and a
+    row of length 0 costs nothing.
+
+    In FlashAttention: `flash_attn_with_kvcache`.
+
+    Args:
+        q: `[B, H, D]`.
+        k_cache: `[B, S, G, D]`, and `v_cache` likewise.
+        lengths: `[B]`, the tokens in each row's cache, the query's own included.
+        local_window_size: `(left, right)`, or one number for both. Keeps the keys `p - left <= j <= p`.
+
+    Returns:
+        `[B, H, D]`, with zeros for a row that sees no key.
+    """
+    variant = Variant.from_keywords(
+        "decode_attention",
+        q,
+        scale=scale,
+        local_window_size=local_window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        relative_bias=relative_bias,
+        sinks=sinks,
+    )
+    operands = q, k_cache, v_cache, lengths, *variant.tables
+    return _DECODE_ATTENTION(*operands, implementation=implementation, **variant.attrs)
+
+
+def rotate(qkv: jax.Array, rotation: jax.Array | None, kv_heads: int) -> jax.Array:
+    """RoPE on the queries and keys of `qkv[T, H + 2G, D]`, by the cosines and sines in `rotation[T, 2, D / 2]`."""
+    if rotation is None:
+        return qkv
+    (low, high), (cos, sin) = jnp.split(qkv.astype(jnp.float32), 2, axis=-1), jnp.split(rotation, 2, axis=1)
+    turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(qkv.dtype)
+    return jnp.where(jnp.arange(qkv.shape[1])[:, None] < qkv.shape[1] - kv_heads, turned, qkv)
+
+
+def _append_and_attend(
+    qkv: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, slopes: Any, rotation: Any, *, H: int, scale: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    kv_heads = k.shape[2]
+    q, *new = jnp.split(rotate(qkv, rotation, kv_heads), [H, H + kv_heads], axis=1)
+    k, v = (append_rows(cache, row[:, None], lengths - 1) for cache, row in zip((k, v), new, strict=True))
+    return _attend(q, k, v, lengths, slopes, scale=scale), k, v
+
+
+_STEP_ATTENTION = Op(
+    "step_attention",
+    "qkv: Float[B H+2*G D], k_cache: Float[B S G D], v_cache: Float[B S G D], lengths: Index[B],"
+    " alibi_slopes: Weight[H]?, rotation: F32[B 2 D/2]?"
+    " -> Float[B H D], keys: Float[B S G D], values: Float[B S G D]",
+    _append_and_attend,
+    independent=["B"],
+    aliases={"k_cache": 1, "v_cache": 2},
+    check=lambda problem: check_head_groups("step_attention", problem["H"], problem["G"]),
+    faults=_faults,
+    workspace=split_records_bytes,
+    unsupported=head_size_obstacle,
+)
+
+
+def step_attention(
+    qkv: jax.Array,
+    k_cache: jax.Array,
+    v_cache: jax.Array,
+    lengths: jax.Array,
+    *,
+    scale: float | None = None,
+    alibi_slopes: jax.Array | None = None,
+    rotation: jax.Array | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`rotate`, `kv_append` to both caches and `decode_attention` in one launch: `(context, k_cache, v_cache)`.
+
+    `lengths` counts the new token. A row of length 0 has finished: nothing is written or read for it.
+    """
+    return _STEP_ATTENTION(
+        *(qkv, k_cache, v_cache, lengths, alibi_slopes, rotation),
+        H=np.shape(qkv)[1] - 2 * np.shape(k_cache)[2],
+        scale=softmax_scale("step_attention", scale, qkv),
+        implementation=implementation,
+    )
+
+
+ref_decode_attention = twin(decode_attention)

@@ -1,0 +1,1 @@
+"""The small ops around a padded decoder: its inputs, masks and shared prompts."""

@@ -1,0 +1,240 @@
+"""Linear layers with a fused epilogue: our own GEMM where it wins, and XLA's dot elsewhere."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops._core import Implementation, Op, Problem, twin
+from jax_ops._core.gpus import HOPPER
+from jax_ops.ops.bert_norm import bert_add_norm
+from jax_ops.ops.linear.backward import linear_add_norm_backward, linear_backward, linear_residual_backward
+from jax_ops.ops.linear.reference import ACTIVATIONS, matmul_precision, sums_per_output
+from jax_ops.ops.norm import normalize
+
+
+def _sums(input: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+    sums = jnp.einsum("...k,nk->...n", input, weight, precision=matmul_precision(), preferred_element_type=jnp.float32)
+    return sums if bias is None else sums + bias
+
+
+def _rounded_product(input: jax.Array, weight: jax.Array) -> jax.Array:
+    """Rounding at once lets cuBLAS write the 16-bit result itself."""
+    return jnp.einsum("...k,nk->...n", input, weight, precision=matmul_precision())
+
+
+def _linear(input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str, parts: int) -> jax.Array:
+    return ACTIVATIONS[activation](_sums(input, weight, bias)).astype(input.dtype)
+
+
+def _linear_with_pre_activation(
+    input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str, parts: int
+) -> tuple[jax.Array, jax.Array]:
+    sums = _sums(input, weight, bias)
+    return ACTIVATIONS[activation](sums).astype(input.dtype), sums.astype(input.dtype)
+
+
+def _bias_activation(input: jax.Array, bias: jax.Array | None, *, activation: str, parts: int) -> jax.Array:
+    return ACTIVATIONS[activation](input.astype(jnp.float32) + (0 if bias is None else bias)).astype(input.dtype)
+
+
+def _dot_then_activation(
+    input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str, parts: int
+) -> jax.Array:
+    product = _rounded_product(input, weight)
+    if activation == "none":
+        return product if bias is None else product + bias
+    return _BIAS_ACTIVATION(product, bias, activation=activation, parts=parts)
+
+
+def _dot_then_both_results(
+    input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str, parts: int
+) -> tuple[jax.Array, jax.Array]:
+    """In jnp after the dot, so that XLA writes both in one pass."""
+    product = _rounded_product(input, weight)
+    out = _bias_activation(product, bias, activation=activation, parts=parts)
+    return out, product if bias is None else product + bias
+
+
+def _linear_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *norm: Any, epsilon: float) -> jax.Array:
+    return normalize(_sums(input, weight, bias) + residual, norm[0], norm[1], epsilon, "layer").astype(input.dtype)
+
+
+def _linear_then_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *norm: Any, epsilon: float) -> jax.Array:
+    return bert_add_norm(linear(input, weight, bias), residual, norm[0], norm[1], epsilon)
+
+
+_NORM_WIDTHS = (384, 768)  # rows that fill a cluster of the CUDA GEMM
+
+
+def gemm_obstacle(problem: Problem, n: int, k: int) -> str | None:
+    """Why the CUDA GEMM cannot multiply by a weight `[n, k]`, if it cannot."""
+    if not problem.gpu or problem.gpu.capability != HOPPER or problem["Float"] == jnp.float32:
+        return "the CUDA GEMM is for float16 and bfloat16 on Hopper"
+    if n % 32 or k % 8 or not k:
+        return f"the CUDA GEMM needs n to be a multiple of 32 and k of 8, got n = {n} and k = {k}"
+    return None
+
+
+def dot_is_faster(n: int, k: int) -> bool:
+    """The CUDA GEMM reads the weights again for each band of rows, so they must fit the L2 cache."""
+    return n * k > 8 << 20
+
+
+def fuses_norm(rows: int, n: int) -> bool:
+    """The fused norm comes only with large tiles, which a few rows cannot spread over the GPU."""
+    return n in _NORM_WIDTHS and rows * n >= 1 << 20
+
+
+def _unsupported(problem: Problem, platform: str) -> str | None:
+    return gemm_obstacle(problem, problem["n"], problem["k"]) if platform == "cuda" else None
+
+
+def _norm_unsupported(problem: Problem, platform: str) -> str | None:
+    if platform == "cuda" and problem["n"] not in _NORM_WIDTHS:
+        return f"the CUDA GEMM normalises rows of 384 or 768, got {problem['n']}"
+    return _unsupported(problem, platform)
+
+
+def _check_halves(problem: Problem) -> None:
+    if problem["n"] % problem["parts"]:
+        raise ValueError(
+            f"linear: weight must have an even number of rows for {problem['activation']!r}, the gates' and then"
+            f" the values', got {problem['n']}"
+        )
+
+
+_ACTIVATED = "Float[... n//parts]"  # the attribute `parts` is 2 for a gated activation, and otherwise 1
+_OPERANDS = "input: Float[... k], weight: Float[n k], bias: Float[n]?"
+_gemm = functools.partial(
+    Op,
+    independent=["..."],
+    unsupported=_unsupported,
+    prefer_reference=lambda p, platform: platform == "cuda" and dot_is_faster(p["n"], p["k"]),
+)
+
+_BIAS_ACTIVATION = Op(
+    "bias_activation", f"input: Float[... n], bias: Float[n]? -> {_ACTIVATED}", _bias_activation, independent=["..."]
+)
+_LINEAR = _gemm("linear", f"{_OPERANDS} -> {_ACTIVATED}", _linear, check=_check_halves, unfused=_dot_then_activation)
+_LINEAR_WITH_PRE_ACTIVATION = _gemm(
+    "linear_with_pre_activation",
+    f"{_OPERANDS} -> {_ACTIVATED}, Float[... n]",
+    _linear_with_pre_activation,
+    unfused=_dot_then_both_results,
+    label="linear",
+)
+_LINEAR_RESIDUAL = _gemm(
+    "bert_linear_residual",
+    f"{_OPERANDS}, out: Float[... n] -> Float[... n]",
+    lambda input, weight, bias, out: (_sums(input, weight, bias) + out).astype(out.dtype),
+    aliases={"out": 0},
+)
+_LINEAR_ADD_NORM = _gemm(
+    "linear_add_norm",
+    f"{_OPERANDS}, residual: Float[... n], ln_weight: Weight[n], ln_bias: Weight[n] -> Float[... n]",
+    _linear_add_norm,
+    unfused=_linear_then_add_norm,
+    unsupported=_norm_unsupported,
+    prefer_reference=lambda p, platform: platform == "cuda" and not fuses_norm(math.prod(p["..."]), p["n"]),
+)
+
+
+def _saving_sums(*operands: Any, **attrs: Any) -> Any:
+    if attrs["activation"] == "none":
+        return _LINEAR(*operands, **attrs), ()
+    out, sums = _LINEAR_WITH_PRE_ACTIVATION(*operands, **attrs)
+    return out, (sums,)
+
+
+def _saving_projection(*operands: Any, epsilon: float, implementation: Implementation) -> Any:
+    projected = linear(*operands[:3], implementation=implementation)
+    residual, ln_weight, ln_bias = operands[3:]
+    return bert_add_norm(projected, residual, ln_weight, ln_bias, epsilon, implementation=implementation), (projected,)
+
+
+_LINEAR.define_vjp(linear_backward, _saving_sums)
+_LINEAR_RESIDUAL.define_vjp(linear_residual_backward)
+_LINEAR_ADD_NORM.define_vjp(linear_add_norm_backward, _saving_projection)
+
+
+def linear_for(
+    op_name: str,
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    *,
+    activation: str,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`linear` as a step of the op `op_name`, which its errors name. `activation` is a key of `ACTIVATIONS`."""
+    parts = sums_per_output(activation)
+    op = _LINEAR.labelled(op_name)
+    return op(input, weight, bias, activation=activation, parts=parts, implementation=implementation)
+
+
+def linear(
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    activation: str | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`activation(input @ weight.T + bias)`.
+
+    The CPU and Hopper apply the bias and the activation inside the GEMM. Where a GPU
+    [takes XLA's dot](#where-the-default-is-not-the-kernel), the product is rounded, and one more pass applies them.
+
+    Args:
+        input: `[..., k]`.
+        weight: `[n, k]`, as PyTorch stores it.
+        bias: `[n]`.
+        activation: `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` or `"silu"`. Or a gated one, `"swiglu"`, `"geglu"` or
+            `"geglu_tanh"`: the first half of the `n` sums goes through silu, gelu or gelu_tanh, and multiplies the
+            second half.
+
+    Returns:
+        `[..., n]`, or `[..., n / 2]` with a gated activation.
+    """
+    names = [name for name in ACTIVATIONS if name != "none"]
+    if activation is not None and not (isinstance(activation, str) and activation in names):
+        raise ValueError(f"linear: activation must be None or one of {', '.join(map(repr, names))}, got {activation!r}")
+    return linear_for("linear", input, weight, bias, activation=activation or "none", implementation=implementation)
+
+
+def linear_add_norm(
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array,
+    residual: jax.Array,
+    ln_weight: jax.Array,
+    ln_bias: jax.Array,
+    epsilon: float,
+    *,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Layer norm of `input @ weight.T + bias + residual`: the end of each half of a BERT layer."""
+    operands = (input, weight, bias, residual, ln_weight, ln_bias)
+    return _LINEAR_ADD_NORM(*operands, epsilon=float(epsilon), implementation=implementation)
+
+
+def bert_linear_residual(
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    out: jax.Array,
+    *,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`input[..., k] @ weight[n, k].T + bias[n] + out[..., n]`, in `out`'s buffer.
+
+    In ixformer: `bert_linear_residual`.
+    """
+    return _LINEAR_RESIDUAL(input, weight, bias, out, implementation=implementation)
+
+
+ref_linear = twin(linear)
+ref_bert_linear_residual = twin(bert_linear_residual)

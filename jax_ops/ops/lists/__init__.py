@@ -1,0 +1,1 @@
+"""Ops on Python lists of arrays."""

@@ -1,0 +1,1 @@
+"""`Ragged`, the packed batch, and the ops on it."""

@@ -1,0 +1,153 @@
+"""Matrix products of ragged batches: one product on the packed values, with the spare rows kept out of it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._core import Implementation, Op, twin
+from jax_ops._core.arguments import as_factor, as_operand
+from jax_ops._core.signature import Signature
+from jax_ops.ops.linear.forward import ACTIVATIONS, linear_for, matmul_precision
+from jax_ops.ops.ragged.arithmetic import keep_rows, real_rows
+from jax_ops.ops.ragged.batch import Ragged
+
+# Writes the spare rows alone, where a `where` after a GEMM would be another pass over its whole result.
+_ZERO_SPARE_ROWS = Op(
+    "zero_spare_rows",
+    "values: Float[T ...], real: Bool[T] -> Float[T ...]",
+    keep_rows,
+    independent=["T", "..."],
+    aliases={"values": 0},
+)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_spare_rows_cleared(
+    function: Callable[..., jax.Array], real: jax.Array, packed: Any, shared: Any
+) -> jax.Array:
+    """`function(packed, shared)`. Spare rows can reach a real result only through a derivative, so only that pays."""
+    return function(packed, shared)
+
+
+@_with_spare_rows_cleared.defjvp
+def _cleared_jvp(function: Callable[..., jax.Array], primals: Any, tangents: Any) -> Any:
+    clear = functools.partial(jax.tree.map, lambda x: keep_rows(x, primals[0]))
+    return jax.jvp(lambda packed, shared: function(clear(packed), shared), primals[1:], tangents[1:])
+
+
+def _check(op_name: str, signature: str, *operands: Any) -> list[Any]:
+    """The operands as arrays, with errors in the terms of the public op."""
+    parsed = _parse(op_name, signature + " ->")
+    arrays = [as_operand(op_name, *pair) for pair in zip(parsed.operands, operands, strict=True)]
+    parsed.match([x if x is None else jax.typeof(x) for x in arrays], {})
+    return arrays
+
+
+_parse = functools.cache(Signature)
+
+
+@functools.partial(jax.jit, static_argnames=("op_name", "transposed", "activation", "implementation"))
+def _project(
+    op_name: str, x: Any, real: Any, weight: Any, bias: Any, transposed: bool, activation: Any, implementation: Any
+) -> jax.Array:
+    """For the cases that `linear` serves: a bias for each column, and no scaling."""
+    weight = weight.T if transposed else weight
+    if bias is not None:
+        bias = jnp.broadcast_to(bias.reshape(bias.size), weight.shape[:1])
+    product = functools.partial(linear_for, op_name, activation=activation or "none", implementation=implementation)
+    out = _with_spare_rows_cleared(lambda x, shared: product(x, *shared), real, x, (weight, bias))
+    return _ZERO_SPARE_ROWS(out, real, implementation=implementation)
+
+
+def nested_linear(
+    x: Ragged, weight: jax.Array, bias: jax.Array | None = None, *, implementation: Implementation = None
+) -> Ragged:
+    """Ragged `x[T, ..., k] @ weight[n, k].T + bias[n]`.
+
+    In PyTorch: `nested_linear`.
+    """
+    real = real_rows("nested_linear", x)
+    signature = "x: Float[T ... k], weight: Float[n k], bias: Float[n]?"
+    values, weight, bias = _check("nested_linear", signature, x.values, weight, bias)
+    return Ragged(
+        _project("nested_linear", values, real, weight, bias, False, None, implementation), x.offsets, x.max_len
+    )
+
+
+def nested_matmul(x: Ragged, other: jax.Array, *, implementation: Implementation = None) -> Ragged:
+    """Ragged `x[T, ..., k] @ other[k, n]`.
+
+    In PyTorch: `NestedTensor_matmul`.
+    """
+    real = real_rows("nested_matmul", x)
+    values, other = _check("nested_matmul", "x: Float[T ... k], other: Float[k n]", x.values, other)
+    return Ragged(
+        _project("nested_matmul", values, real, other, None, True, None, implementation), x.offsets, x.max_len
+    )
+
+
+def _addmm(bias: Any, x: Any, other: Any, real: Any, beta: Any, alpha: Any, *, activation: str) -> jax.Array:
+    sums = alpha * jnp.dot(keep_rows(x, real), other, precision=matmul_precision(), preferred_element_type=jnp.float32)
+    if bias is not None:
+        sums += beta * jnp.where(real[:, None] & (beta != 0), bias, 0)
+    return keep_rows(ACTIVATIONS[activation](sums), real).astype(x.dtype)
+
+
+def _declare_addmm(bias_shape: str) -> Op:
+    return Op(
+        "nested_addmm",
+        f"bias: Float[{bias_shape}]?, x: Float[T k], other: Float[k n], real: Bool[T], beta: F32[], alpha: F32[]"
+        " -> Float[T n]",
+        _addmm,
+        independent=["T"],
+        unsupported=lambda problem, platform: "the GEMM takes no scaling, and no bias that differs from row to row",
+    )
+
+
+_ADDMM, _ADDMM_BY_ROWS = _declare_addmm("..."), _declare_addmm("T columns")
+
+
+def nested_addmm(
+    bias: jax.Array,
+    x: Ragged,
+    other: jax.Array,
+    *,
+    beta: float | jax.Array = 1,
+    alpha: float | jax.Array = 1,
+    activation: str | None = None,
+    implementation: Implementation = None,
+) -> Ragged:
+    """Ragged `activation(beta * bias + alpha * x[T, k] @ other[k, n])`.
+
+    `bias` broadcasts to `[T, n]`, and is not read when `beta` is 0. `activation` is `None`, `"relu"`, `"gelu"` (with
+    erf) or `"gelu_tanh"`. Scaling, or a bias that differs from row to row, takes XLA's dot instead of our GEMM.
+
+    In PyTorch: `NestedTensor_times_Tensor_plus_Tensor_addmm`.
+    """
+    real = real_rows("nested_addmm", x)
+    if activation not in (None, "relu", "gelu", "gelu_tanh"):
+        raise ValueError(f'nested_addmm: activation must be None, "relu", "gelu" or "gelu_tanh", got {activation!r}')
+    equals = lambda factor, number: not isinstance(factor, jax.Array) and np.array_equal(factor, number)
+    signature = "x: Float[T k], other: Float[k n], bias: Float[...]?"
+    values, other, addend = _check("nested_addmm", signature, x.values, other, None if equals(beta, 0) else bias)
+    wanted, shape = (len(values), other.shape[1]), np.shape(addend)
+    if len(shape) > 2 or any(size not in (1, full) for size, full in zip(shape[::-1], wanted[::-1], strict=False)):
+        raise ValueError(f"nested_addmm: bias must broadcast to [T, n] = {wanted}, got {shape}")
+
+    by_rows = len(shape) == 2 and shape[0] != 1
+    if equals(alpha, 1) and (addend is None or (equals(beta, 1) and not by_rows)):
+        out = _project("nested_addmm", values, real, other, addend, True, activation, implementation)
+    else:
+        factors = as_factor("nested_addmm", "beta", beta), as_factor("nested_addmm", "alpha", alpha)
+        op = _ADDMM_BY_ROWS if by_rows else _ADDMM
+        out = op(addend, values, other, real, *factors, activation=activation or "none", implementation=implementation)
+    return Ragged(out, x.offsets, x.max_len)
+
+
+ref_nested_linear = twin(nested_linear)
+ref_nested_matmul = twin(nested_matmul)
+ref_nested_addmm = twin(nested_addmm)

@@ -1,0 +1,124 @@
+"""From texts to the sequences of ids that an encoder reads.
+
+The tokenizer only splits texts. Cutting them and adding the special tokens happens here, so that it is never
+reconfigured, and calls with different limits can share it across threads.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from jax_ops.engine.feed import Bursts
+from jax_ops.engine.packing import Ids, Row
+from jax_ops.engine.requests import warn_caller
+from jax_ops.text.answers import PIECE_CHARACTERS, Piece, Windows, piece_text
+from jax_ops.text.tokenize.starts import Encoder, encode_ahead
+from jax_ops.text.tokenize.template import Template
+
+Pair = tuple[str, str]
+
+_OFFSETS_COST = 8  # how much more memory a text takes when it is tokenised with its offsets
+
+
+class _Part(NamedTuple):
+    """One piece of the context of a question."""
+
+    record: int
+    question: str
+    context: str
+    start: int
+
+
+class RowMaker:
+    """Each method makes a burst of rows of each burst of records, and warns once, at the end, if it has cut any."""
+
+    def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
+        self._encoder, self._template = Encoder(tokenizer), template
+
+    def singles(self, bursts: Bursts[str], limit: int, prefix: str = "") -> Bursts[Row]:
+        room, cut = limit - self._template.size, 0
+
+        def encode(chunk: list[str]) -> list[Ids]:
+            return self._encoder.starts([prefix + text for text in chunk], room + 1)
+
+        def rows(texts: Iterable[str]) -> Iterator[Row]:
+            nonlocal cut
+            for ids in encode_ahead(texts, len, encode):
+                if len(ids) > room:
+                    del ids[room:]
+                    cut += 1
+                yield self._template.single(ids), limit
+
+        yield from map(rows, bursts)
+        _warn_of_truncation(cut, "text", limit)
+
+    def pairs(self, bursts: Bursts[Pair], limit: int, prefix: str = "") -> Bursts[Row]:
+        room, cut = limit - self._template.pair_size, 0
+
+        def encode(chunk: list[Pair]) -> Iterable[tuple[Ids, Ids]]:
+            distinct = list({query for query, _ in chunk})
+            # Past the room, lengths matter only for which of two long texts keeps the odd token.
+            encoded = self._encoder.starts([prefix + query for query in distinct], 16 * room)
+            queries = dict(zip(distinct, encoded, strict=True))
+            needed = max([room, *map(len, encoded)]) + 1
+            passages = self._encoder.starts([passage for _, passage in chunk], needed)
+            return zip((queries[query] for query, _ in chunk), passages, strict=True)
+
+        def rows(pairs: Iterable[Pair]) -> Iterator[Row]:
+            nonlocal cut
+            for query, passage in encode_ahead(pairs, _characters, encode):
+                first, second = _share_room(len(query), len(passage), room)
+                cut += len(query) + len(passage) > room
+                yield self._template.pair(query[:first], passage[:second])
+
+        yield from map(rows, bursts)
+        _warn_of_truncation(cut, "pair", limit)
+
+    def windows(self, bursts: Bursts[Pair], windows: Windows) -> Bursts[Row]:
+        room, cut = windows.question_room, 0
+
+        def size(part: _Part) -> int:
+            return len(part.question) + _OFFSETS_COST * min(len(part.context), PIECE_CHARACTERS)
+
+        def encode(chunk: list[_Part]) -> list[tuple[tuple[int, Ids, str], Piece]]:
+            questions = self._encoder.starts([part.question for part in chunk], room + 1)
+            encodings = self._encoder.with_offsets([piece_text(part.context, part.start) for part in chunk])
+            return [
+                ((part.record, question, part.context), Piece(part.context, part.start, encoding))
+                for part, question, encoding in zip(chunk, questions, encodings, strict=True)
+            ]
+
+        def rows(pairs: Iterable[Pair]) -> Iterator[Row]:
+            nonlocal cut
+            encoded = encode_ahead(_parts(pairs), size, encode)
+            for (_, question, context), group in itertools.groupby(encoded, key=lambda item: item[0]):
+                cut += len(question) > room
+                yield from windows.rows(question[:room], context, (piece for _, piece in group))
+
+        yield from map(rows, bursts)
+        _warn_of_truncation(cut, "question", room)
+
+
+def _parts(pairs: Iterable[Pair]) -> Iterator[_Part]:
+    for record, (question, context) in enumerate(pairs):
+        for start in range(0, max(1, len(context)), PIECE_CHARACTERS):
+            yield _Part(record, question, context, start)
+
+
+def _characters(pair: Pair) -> int:
+    return len(pair[0]) + len(pair[1])
+
+
+def _share_room(first: int, second: int, room: int) -> tuple[int, int]:
+    """The tokens that each of two texts keeps when the longer one is cut first."""
+    if first + second <= room:
+        return first, second
+    shorter = min(first, second, room // 2)
+    return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
+
+
+def _warn_of_truncation(count: int, what: str, limit: int) -> None:
+    if count:
+        warn_caller(f"{count} {what}{' was' if count == 1 else 's were'} truncated to {limit} tokens")
