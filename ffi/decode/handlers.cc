@@ -27,7 +27,7 @@ JAX_OPS_HANDLER(decode_attention) {
 JAX_OPS_HANDLER(step_attention) {
   const auto [qkv, old_keys, old_values, lengths, slopes, rotation] = call.operands<6>();
   const auto [out, keys, values] = call.results<3>();
-  const Variant variant{.scale = call.real("scale"), .slopes = PerHead(slopes)};
+  const Variant variant = ReadVariant(call, slopes, {}, {});
   Run(device, DecodeAttention{qkv, keys, values, lengths, rotation, out, call.workspace, variant});
 }
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax_ops._core import Fault, Implementation, Op, Problem, twin
 from jax_ops._core.values import lengths_outside
 from jax_ops.ops.attention.cache import append_rows
+from jax_ops.ops.attention.form import VariantAttrs
 from jax_ops.ops.attention.reference import contract
 from jax_ops.ops.attention.variant import (
     TABLE_TERMS,
@@ -19,7 +20,6 @@ from jax_ops.ops.attention.variant import (
     Variant,
     WindowSize,
     check_head_groups,
-    softmax_scale,
 )
 
 _SHORTEST_SPLIT = 256  # kShortestSplit in ffi/decode/attention.cu
@@ -42,12 +42,20 @@ def _attend_row(variant: Variant, q: jax.Array, k: jax.Array, v: jax.Array, leng
 
 
 def _attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *tables: jax.Array | None, **attrs: Any
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    lengths: jax.Array,
+    *tables: jax.Array | None,
+    **attrs: Unpack[VariantAttrs],
 ) -> jax.Array:
-    return jax.vmap(functools.partial(_attend_row, Variant(Tables(*tables), None, **attrs)))(q, k, v, lengths)
+    variant = Variant(Tables(*tables), None, **attrs)
+    return jax.vmap(functools.partial(_attend_row, variant))(q, k, v, lengths)
 
 
-def _faults(q: Any, k: Any, v: Any, lengths: Any, *_: Any, **attrs: Any) -> Iterator[Fault]:
+def _faults(
+    q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, *_: object, **attrs: object
+) -> Iterator[Fault]:
     yield lengths_outside("lengths", lengths, "the cache's capacity", k.shape[1])
 
 
@@ -132,12 +140,21 @@ def rotate(qkv: jax.Array, rotation: jax.Array | None, kv_heads: int) -> jax.Arr
 
 
 def _append_and_attend(
-    qkv: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, slopes: Any, rotation: Any, *, H: int, scale: float
+    qkv: jax.Array,
+    k_cache: jax.Array,
+    v_cache: jax.Array,
+    lengths: jax.Array,
+    slopes: jax.Array | None,
+    rotation: jax.Array | None,
+    *,
+    H: int,
+    **attrs: Unpack[VariantAttrs],
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    kv_heads = k.shape[2]
-    q, *new = jnp.split(rotate(qkv, rotation, kv_heads), [H, H + kv_heads], axis=1)
-    k, v = (append_rows(cache, row[:, None], lengths - 1) for cache, row in zip((k, v), new, strict=True))
-    return _attend(q, k, v, lengths, slopes, scale=scale), k, v
+    kv_heads = k_cache.shape[2]
+    q, k, v = jnp.split(rotate(qkv, rotation, kv_heads), [H, H + kv_heads], axis=1)
+    k_cache = append_rows(k_cache, k[:, None], lengths - 1)
+    v_cache = append_rows(v_cache, v[:, None], lengths - 1)
+    return _attend(q, k_cache, v_cache, lengths, slopes, **attrs), k_cache, v_cache
 
 
 _STEP_ATTENTION = Op(
@@ -162,20 +179,31 @@ def step_attention(
     lengths: jax.Array,
     *,
     scale: float | None = None,
+    local_window_size: WindowSize = None,
+    softcap: float | None = None,
     alibi_slopes: jax.Array | None = None,
     rotation: jax.Array | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`rotate`, `kv_append` to both caches and `decode_attention` in one launch: `(context, k_cache, v_cache)`.
+    """`rotate`, `kv_append` to both caches and `decode_attention`, in one launch.
 
-    `lengths` counts the new token. A row of length 0 has finished: nothing is written or read for it.
+    The keywords but `rotation` are those of `decode_attention`.
+
+    Args:
+        qkv: `[B, H + 2G, D]`, the new token's queries, keys and values.
+        k_cache: `[B, S, G, D]`, and `v_cache` likewise.
+        lengths: `[B]`, the new token included. A row of length 0 has finished: nothing is written or read for it.
+        rotation: `[B, 2, D / 2]`, the cosines and sines that turn the queries and the new key.
+
+    Returns:
+        The context `[B, H, D]`, and both caches, each in its operand's buffer.
     """
-    return _STEP_ATTENTION(
-        *(qkv, k_cache, v_cache, lengths, alibi_slopes, rotation),
-        H=np.shape(qkv)[1] - 2 * np.shape(k_cache)[2],
-        scale=softmax_scale("step_attention", scale, qkv),
-        implementation=implementation,
+    variant = Variant.from_keywords(
+        "step_attention", qkv, scale=scale, local_window_size=local_window_size, softcap=softcap
     )
+    heads = np.shape(qkv)[1] - 2 * np.shape(k_cache)[2]
+    operands = qkv, k_cache, v_cache, lengths, alibi_slopes, rotation
+    return _STEP_ATTENTION(*operands, H=heads, implementation=implementation, **variant.attrs)
 
 
 ref_decode_attention = twin(decode_attention)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import jax
 
@@ -12,6 +12,16 @@ from jax_ops.ops.attention.variant import TABLE_TERMS, Tables, Variant, Window
 Operand = jax.Array | None
 
 COUNTER_BYTES = 256  # kCounterBytes: the start of a workspace, through which blocks share out the work
+
+
+class VariantAttrs(TypedDict):
+    """The static fields of a `Variant`, as an op's reference gets them."""
+
+    scale: float
+    softcap: float
+    left: int
+    right: int
+    dropout_rate: float
 
 
 class Operands(NamedTuple):

@@ -48,14 +48,14 @@ def turns(d, rows, size):
     return np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
 
 
-def stepped(lengths, capacity, heads, kv_heads, size, alibi=False, rope=False):
+def stepped(lengths, capacity, heads, kv_heads, size, alibi=False, rope=False, **how):
     def case(d):
         qkv = d.floats(len(lengths), heads + 2 * kv_heads, size)
         caches, rotation = (
             old_caches(d, lengths, capacity, kv_heads, size),
             turns(d, len(lengths), size) if rope else None,
         )
-        return Args(qkv, *caches, np.int32(lengths), rotation=rotation, **slopes(d, heads, alibi))
+        return Args(qkv, *caches, np.int32(lengths), rotation=rotation, **how, **slopes(d, heads, alibi))
 
     return case
 
@@ -180,7 +180,10 @@ SPECS = [
             "padded head size": stepped([300, 17], 300, 2, 1, 96, rope=True),
             "a group of 9": stepped([300, 17], 300, 9, 1, 128, rope=True),
             "odd head size": stepped([5, 290], 300, 2, 1, 7),
+            "window and softcap": stepped([3, 0, 9], 9, 4, 2, 32, rope=True, local_window_size=4, softcap=2),
+            "a window of two splits": stepped([600, 301, 302, 5], 600, 2, 1, 64, local_window_size=(300, 0)),
         },
+        wrong_types={"softcap must be positive": stepped([1], 1, 2, 1, 8, softcap=-1)},
         wrong_values={"lengths holds 9000": stepped([9000, -5, 2], 300, 1, 1, 64)},
     ),
     Spec(
