@@ -1,15 +1,17 @@
-"""Checks what callers pass as texts and as counts."""
+"""Checks what callers pass as texts."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from jax_ops.engine.requests import RecordError
 
+Texts = str | Iterable[str]
+Pair = tuple[str, str]
 
-def check_text(name: str, index: int, text: Any) -> str:
+
+def check_text(name: str, index: int, text: object) -> str:
     if not isinstance(text, str):
         raise RecordError(name, index, f"must be a string, got {type(text).__name__}: {text!r:.40}")
     if not text.isascii():
@@ -20,30 +22,32 @@ def check_text(name: str, index: int, text: Any) -> str:
     return text
 
 
-def as_records(name: str, value: Any) -> tuple[Iterable[Any], bool]:
+def as_records(name: str, value: object) -> tuple[Iterable[object], bool]:
     """The members, unchecked, and whether `value` was a lone string."""
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value.item()
     if isinstance(value, str):
         return [value], True
     if getattr(value, "ndim", 1) != 1:
-        raise TypeError(f"{name} must be one column of strings, got shape {value.shape}")
+        raise TypeError(f"{name} must be one column of strings, got shape {getattr(value, 'shape', None)}")
     # Iterating over these would give numbers, keys or an arbitrary order.
     if isinstance(value, bytes | bytearray | Mapping | set | frozenset) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a string or a sequence of strings, got {type(value).__name__}")
     return value, False
 
 
-def as_texts(name: str, value: Any) -> tuple[Iterable[str], bool]:
+def as_texts(name: str, value: Texts) -> tuple[Iterable[str], bool]:
     """The texts, and whether there was a lone one. A collection is checked at once, and an iterator as it is read."""
     records, lone = as_records(name, value)
     texts = (check_text(name, index, text) for index, text in enumerate(records))
-    return (list(texts) if isinstance(records, list | tuple) or hasattr(records, "ndim") else texts), lone
+    is_collection = isinstance(records, list | tuple) or hasattr(records, "ndim")
+    return list(texts) if is_collection else texts, lone
 
 
-def as_pairs(names: tuple[str, str], firsts: Any, seconds: Any) -> tuple[Iterable[tuple[str, str]], bool]:
+def as_pairs(names: tuple[str, str], firsts: Texts, seconds: Texts) -> tuple[Iterable[Pair], bool]:
     """Two sequences of equal length side by side. A lone string goes with every member of the other."""
-    (firsts, lone_first), (seconds, lone_second) = as_texts(names[0], firsts), as_texts(names[1], seconds)
+    firsts, lone_first = as_texts(names[0], firsts)
+    seconds, lone_second = as_texts(names[1], seconds)
     if lone_first or lone_second:
         pairs = ((a, b) for a in firsts for b in seconds)
         return pairs, lone_first and lone_second
@@ -52,15 +56,15 @@ def as_pairs(names: tuple[str, str], firsts: Any, seconds: Any) -> tuple[Iterabl
     return _side_by_side(names, firsts, seconds), False
 
 
-def _side_by_side(names: tuple[str, str], firsts: Iterable[str], seconds: Iterable[str]) -> Iterator[tuple[str, str]]:
+def _side_by_side(names: tuple[str, str], firsts: Iterable[str], seconds: Iterable[str]) -> Iterator[Pair]:
     for index, (first, second) in enumerate(itertools.zip_longest(firsts, seconds)):
         if first is None or second is None:
-            ended = names[first is not None]
+            ended = names[0] if first is None else names[1]
             raise ValueError(f"{names[0]} and {names[1]} must be equally many, but {ended} end after {index}")
         yield first, second
 
 
-def check_pairs(names: tuple[str, str], records: Iterable[Any]) -> Iterator[tuple[str, str]]:
+def check_pairs(names: tuple[str, str], records: Iterable[object]) -> Iterator[Pair]:
     for index, record in enumerate(records):
         if not isinstance(record, tuple | list) or len(record) != 2:
             raise RecordError("records", index, f"must be a pair of strings, got {record!r:.40}")

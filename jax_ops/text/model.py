@@ -1,15 +1,40 @@
 """What `jax_ops.load` returns."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+import abc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, overload
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.models.generation import Settings
+from jax_ops.text.inputs import Texts
+from jax_ops.text.results import Answer, Classification, Generation, Result
+from jax_ops.text.tasks.answer import Answerer
+from jax_ops.text.tasks.classify import Classifier
+from jax_ops.text.tasks.embed import Embedder
+from jax_ops.text.tasks.generate import Prompt, TextGenerator
+from jax_ops.text.tasks.rerank import Reranker
+
+Fact = str | int | bool | list[str]
+Option = str | float | bool | None
+
+_Task = TypeVar("_Task")
 
 
-class TextModel:
+class Tasks(NamedTuple):
+    """None for a task that the checkpoint has no head for."""
+
+    embed: Embedder | None = None
+    rerank: Reranker | None = None
+    answer: Answerer | None = None
+    classify: Classifier | None = None
+    generate: TextGenerator | None = None
+
+
+class TextModel(abc.ABC):
     """Texts in, results out, in the order of the input. One model may be called from several threads.
 
     Texts come as a list, an iterator, or a NumPy or pandas column. A lone string gives one result, not a list. An
@@ -20,15 +45,16 @@ class TextModel:
         tasks: The methods that this checkpoint has a head for. The others raise `ValueError`.
     """
 
-    def __init__(self, checkpoint: Checkpoint, module: Any, tokenizer: Tokenizer, tasks: Iterable[str]) -> None:
-        self._name, self._model_type = checkpoint.name, checkpoint.model_type
-        self._module, self._tokenizer, self.tasks = module, tokenizer, tuple(tasks)
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, tasks: Tasks) -> None:
+        self._name, self._model_type = checkpoint.name, str(checkpoint.model_type)
+        self._tokenizer, self._tasks = tokenizer, tasks
+        self.tasks = tuple(name for name, task in tasks._asdict().items() if task is not None)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A copy of a tokenizer forgets this one setting.
         return vars(self) | {"encode_special_tokens": self._tokenizer.encode_special_tokens}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._tokenizer.encode_special_tokens = vars(self).pop("encode_special_tokens", False)
 
@@ -36,56 +62,221 @@ class TextModel:
         return f"<{self._model_type} model {self._name!r} for {', '.join(self.tasks)}>"
 
     def describe(self) -> dict[str, Any]:
-        """The model's tasks, limits and defaults."""
-        return {"model_type": self._model_type, "tasks": list(self.tasks)}
+        """The model's tasks, limits and defaults.
+
+        Returns:
+            `model_type`, `tasks`, `dtype`, `max_length` and `max_batch_tokens`. An encoder adds `embedding_size`,
+            `pooling`, `normalize` and a classifier's `labels`; a decoder adds whether it has a `chat_template`.
+        """
+        return {"model_type": self._model_type, "tasks": list(self.tasks), **self._facts()}
 
     def embed(
         self,
-        texts: Any,
+        texts: Texts,
         prefix: str = "",
         max_length: int | None = None,
         pooling: str | None = None,
         normalize: bool | None = None,
-    ) -> np.ndarray:
-        """float32 `[n, E]`. `prefix` goes before each text, and `pooling` is "mean", "cls" or "max"."""
-        self._refuse("embed")
+    ) -> NDArray[np.float32]:
+        """A vector for each text: its tokens' last hidden states, pooled.
 
-    def rerank(self, query: Any, passages: Any, max_length: int | None = None) -> Any:
-        """float32 `[n]`: the raw logit of each passage, for one query or for a query each."""
-        self._refuse("rerank")
+        Args:
+            texts: One text, or `n` of them.
+            prefix: Goes before each text, such as "query: ". If it is empty, the checkpoint's default prompt does.
+            max_length: The most tokens of a text that are read, special ones included.
+            pooling: "mean", "cls" or "max".
+            normalize: Whether to scale each vector to length 1.
 
-    def answer(self, questions: Any, contexts: Any, max_length: int | None = None) -> Any:
-        """An `Answer` from each context. A long one is read in overlapping windows of `max_length` tokens."""
-        self._refuse("answer")
-
-    def classify(self, texts: Any, max_length: int | None = None) -> Any:
-        """A `Classification` of each text."""
-        self._refuse("classify")
-
-    def generate(self, prompts: Any, *args: Any, **options: Any) -> Any:
-        """A `Generation` that continues each prompt."""
-        self._refuse("generate")
-
-    def tokenize(self, texts: Any, max_length: int | None = None) -> Any:
-        """The int32 ids that an encoder reads for each text, with its special tokens."""
-        self._refuse("tokenize")
-
-    def stream(self, task: str, records: Iterable[Any], **options: Any) -> Iterator[Any]:
-        """The result of `task` for each record, as it comes, in memory that does not grow with their number.
-
-        A record is a text, or a pair of texts for "rerank" and "answer". `options` are the task's keywords. An
-        iterator is read on another thread, so that results come while it waits. If it fails, or a record is wrong, the
-        results of all records before that come first.
+        Returns:
+            float32 `[n, E]`, or `[E]` for a lone text.
         """
-        self._require(task)
-        return self._stream(task, records, **options)
+        return self._served("embed", self._tasks.embed)(texts, prefix, max_length, pooling, normalize)
 
-    def _stream(self, task: str, records: Iterable[Any], **options: Any) -> Iterator[Any]:
-        raise NotImplementedError
+    @overload
+    def rerank(self, query: str, passages: str, max_length: int | None = None) -> np.float32: ...  # type: ignore[overload-overlap]
 
-    def _require(self, task: str) -> None:
+    @overload
+    def rerank(self, query: Texts, passages: Texts, max_length: int | None = None) -> NDArray[np.float32]: ...
+
+    def rerank(self, query: Texts, passages: Texts, max_length: int | None = None) -> np.float32 | NDArray[np.float32]:
+        """How well each passage fits its query. Higher is better.
+
+        Args:
+            query: One query for all passages, or one for each.
+            passages: One passage, or `n` of them.
+            max_length: The most tokens of a pair that are read. The longer of its texts is cut first.
+
+        Returns:
+            The raw logits, float32 `[n]`; or one number for two lone texts.
+        """
+        return self._served("rerank", self._tasks.rerank)(query, passages, max_length)
+
+    @overload
+    def answer(self, questions: str, contexts: str, max_length: int | None = None) -> Answer: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def answer(self, questions: Texts, contexts: Texts, max_length: int | None = None) -> list[Answer]: ...
+
+    def answer(self, questions: Texts, contexts: Texts, max_length: int | None = None) -> Answer | list[Answer]:
+        """The span of each context that most likely answers its question.
+
+        Args:
+            questions: One question for all contexts, or one for each.
+            contexts: One context for all questions, or one for each. A long one is read whole, in overlapping windows.
+            max_length: The tokens of a window, with the question. By default 384, or the checkpoint's limit if lower.
+
+        Returns:
+            An `Answer` for each pair, or just one for two lone texts.
+        """
+        return self._served("answer", self._tasks.answer)(questions, contexts, max_length)
+
+    @overload
+    def classify(self, texts: str, max_length: int | None = None) -> Classification: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def classify(self, texts: Texts, max_length: int | None = None) -> list[Classification]: ...
+
+    def classify(self, texts: Texts, max_length: int | None = None) -> Classification | list[Classification]:
+        """The likeliest label of each text, and the probability of every label.
+
+        Args:
+            texts: One text, or several.
+            max_length: The most tokens of a text that are read, special ones included.
+
+        Returns:
+            A `Classification` for each text, or just one for a lone text.
+        """
+        return self._served("classify", self._tasks.classify)(texts, max_length)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self,
+        prompts: Prompt,
+        max_new_tokens: int = 64,
+        num_beams: int = 1,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        *,
+        on_text: Callable[[str], object] | None = None,
+    ) -> Generation: ...
+
+    @overload
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: int = 64,
+        num_beams: int = 1,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        *,
+        on_text: Callable[[str], object] | None = None,
+    ) -> list[Generation]: ...
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        max_new_tokens: int = 64,
+        num_beams: int = 1,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        *,
+        on_text: Callable[[str], object] | None = None,
+    ) -> Generation | list[Generation]:
+        """Continues each prompt. docs/generation.md has the details.
+
+        Args:
+            prompts: One prompt, or several. A prompt is a string, or a list of chat messages.
+            max_new_tokens: The most tokens that are added to a prompt.
+            num_beams: More than 1 is beam search, which needs a temperature of 0.
+            temperature: 0 takes the likeliest token. A higher one samples.
+            top_k: Samples among this many of the likeliest tokens.
+            top_p: Samples among the likeliest tokens whose probabilities add up to this.
+            seed: The same seed repeats a sample.
+            on_text: Is called with the text of a single prompt, piece by piece, as it is made.
+
+        Returns:
+            A `Generation` for each prompt, or just one for a lone prompt.
+        """
+        task = self._served("generate", self._tasks.generate)
+        return task(prompts, Settings(max_new_tokens, num_beams, temperature, top_k, top_p, seed), on_text)
+
+    @overload
+    def tokenize(self, texts: str, max_length: int | None = None) -> NDArray[np.int32]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def tokenize(self, texts: Texts, max_length: int | None = None) -> list[NDArray[np.int32]]: ...
+
+    def tokenize(self, texts: Texts, max_length: int | None = None) -> NDArray[np.int32] | list[NDArray[np.int32]]:
+        """The ids that an encoder reads for each text.
+
+        Args:
+            texts: One text, or several.
+            max_length: The most ids of a text, special ones included.
+
+        Returns:
+            An int32 array for each text, with its special tokens; or just one for a lone text.
+        """
+        return self._tokenize(texts, max_length)
+
+    @overload
+    def stream(self, task: Literal["embed"], records: Texts, **options: Option) -> Iterator[NDArray[np.float32]]: ...
+
+    @overload
+    def stream(
+        self, task: Literal["rerank"], records: Iterable[Sequence[str]], **options: Option
+    ) -> Iterator[np.float32]: ...
+
+    @overload
+    def stream(
+        self, task: Literal["answer"], records: Iterable[Sequence[str]], **options: Option
+    ) -> Iterator[Answer]: ...
+
+    @overload
+    def stream(self, task: Literal["classify"], records: Texts, **options: Option) -> Iterator[Classification]: ...
+
+    @overload
+    def stream(
+        self, task: Literal["generate"], records: Iterable[Prompt], **options: Option
+    ) -> Iterator[Generation]: ...
+
+    @overload
+    def stream(self, task: str, records: Iterable[Prompt | Sequence[str]], **options: Option) -> Iterator[Result]: ...
+
+    def stream(self, task: str, records: Iterable[Prompt | Sequence[str]], **options: Option) -> Iterator[Result]:
+        """Runs a task in memory that does not grow with the number of records.
+
+        An iterator is read on another thread, so that results come while it waits. If it fails, or a record is wrong,
+        the results of all records before that come first.
+
+        Args:
+            task: One of `tasks`.
+            records: Each is a text, a prompt, or a pair of texts for "rerank" and "answer".
+            **options: The keywords of the task's method.
+
+        Returns:
+            The result for each record, as it comes.
+        """
         if task not in self.tasks:
             self._refuse(task)
+        return getattr(self._tasks, task).stream(records, **options)
+
+    @abc.abstractmethod
+    def _facts(self) -> dict[str, Fact]:
+        """What `describe` tells of this kind of model."""
+
+    def _tokenize(self, texts: Texts, max_length: int | None) -> NDArray[np.int32] | list[NDArray[np.int32]]:
+        self._refuse("tokenize")
+
+    def _served(self, name: str, task: _Task | None) -> _Task:
+        if task is None:
+            self._refuse(name)
+        return task
 
     def _refuse(self, task: str) -> NoReturn:
         raise ValueError(f"{self._name} cannot {task}: its tasks are {', '.join(self.tasks)}")

@@ -3,10 +3,20 @@
 import dataclasses
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
-    """`text` is `context[start:end]`, and `score` is p(start) × p(end)."""
+    """The span of a context that answers a question.
+
+    Attributes:
+        text: `context[start:end]`.
+        start: Its first character in the context.
+        end: The character after its last.
+        score: p(start) × p(end), within the window that it was found in.
+    """
 
     text: str
     start: int
@@ -16,7 +26,12 @@ class Answer:
 
 @dataclasses.dataclass(frozen=True)
 class Classification:
-    """The likeliest label, and the probability of each."""
+    """The class of a text.
+
+    Attributes:
+        label: The likeliest one.
+        probabilities: By label. They add up to 1, unless the checkpoint allows a text several labels.
+    """
 
     label: str
     probabilities: dict[str, float]
@@ -24,8 +39,17 @@ class Classification:
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
-    """The continuation without EOS, and its `ids`, which do include a final EOS."""
+    """The continuation of a prompt.
+
+    Attributes:
+        text: Without the prompt, and without EOS.
+        ids: The new tokens, which do include a final EOS.
+        finish_reason: "eos" if the model ended it, and "length" if `max_new_tokens` or the model's limit did.
+    """
 
     text: str
     ids: list[int]
     finish_reason: Literal["eos", "length"]
+
+
+Result = NDArray[np.float32] | np.float32 | Answer | Classification | Generation

@@ -2,13 +2,14 @@
 
 import collections
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from numpy.typing import NDArray
 
 from jax_ops._core import gpus
 from jax_ops.engine.feed import Bursts
@@ -16,7 +17,8 @@ from jax_ops.engine.memory import out_of_memory_advice
 from jax_ops.engine.packing import Row, Shape, pack, split
 from jax_ops.models import Bert
 from jax_ops.ops.ragged.batch import Ragged, locate_rows
-from jax_ops.text.heads import Head
+
+Encoder: TypeAlias = Bert
 
 _BATCHES_IN_FLIGHT = 3
 _MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs the jnp references
@@ -24,8 +26,18 @@ _MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs th
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
+class Head(Protocol):
+    """What a task computes after the encoder: a few numbers a sequence, so that little is copied back.
+
+    It is hashable, because it selects a compiled program.
+    """
+
+    def __call__(self, model: Encoder, hidden: Ragged, seconds: jax.Array) -> jax.Array:
+        """float32 `[B, ...]`. `seconds[B]` tells where the second text of each sequence starts."""
+
+
 class Runner:
-    def __init__(self, model: Bert, second_type: int, budget: int | None) -> None:
+    def __init__(self, model: Encoder, second_type: int, budget: int | None) -> None:
         self.devices, self._config = jax.local_devices(), model.config
         self._arguments = model, second_type, budget
         has_gpu_kernels = gpus.run_kernels(self.devices)
@@ -39,16 +51,16 @@ class Runner:
             self._weights = jax.device_put(self._weights, NamedSharding(self._mesh, P()))
         self._programs: dict[tuple[Head, Shape, int], Callable[..., jax.Array]] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[Bert, int, int | None]]:
+    def __reduce__(self) -> tuple[type, tuple[Encoder, int, int | None]]:
         """A copy finds its own devices, and compiles its own programs."""
         return Runner, self._arguments
 
-    def run(self, head: Head, bursts: Bursts[Row], max_len: int) -> Iterator[np.ndarray]:
+    def run(self, head: Head, bursts: Bursts[Row], max_len: int) -> Iterator[NDArray[np.float32]]:
         """The head's results for the rows, in order, a block at a time. No row is longer than `max_len`."""
         for rows in bursts:
             yield from self._run_to_the_end(head, rows, max_len)
 
-    def _run_to_the_end(self, head: Head, rows: Iterable[Row], max_len: int) -> Iterator[np.ndarray]:
+    def _run_to_the_end(self, head: Head, rows: Iterable[Row], max_len: int) -> Iterator[NDArray[np.float32]]:
         budget = max(self.budget, max_len)
         most_sequences = max(1, _MOST_PADDED_SCORES // (self._config.num_heads * max_len**2)) if self._pads else None
         in_flight: collections.deque[tuple[jax.Array, list[int]]] = collections.deque()
@@ -68,7 +80,7 @@ class Runner:
             while in_flight:
                 yield _fetch(*in_flight.popleft())
 
-    def _place(self, buffers: np.ndarray) -> Any:
+    def _place(self, buffers: NDArray[np.int32]) -> jax.Array | NDArray[np.int32]:
         return jax.device_put(buffers, NamedSharding(self._mesh, P("devices"))) if self._mesh else buffers
 
     def _program(self, head: Head, shape: Shape, max_len: int) -> Callable[..., jax.Array]:
@@ -94,6 +106,6 @@ def _default_budget(has_gpu_kernels: bool, hidden_size: int) -> int:
     return 4 * (8448 if hidden_size <= 512 else 3840)  # whole waves of our matrix products on an H100
 
 
-def _fetch(results: jax.Array, counts: list[int]) -> np.ndarray:
+def _fetch(results: jax.Array, counts: list[int]) -> NDArray[np.float32]:
     results.block_until_ready()  # Ctrl-C can end this wait, but not NumPy's
     return np.concatenate([block[:count] for block, count in zip(np.asarray(results), counts, strict=True)])

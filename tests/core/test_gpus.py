@@ -20,8 +20,8 @@ from jax_ops._core import extension, gpus, lowering
 from jax_ops.cli import main
 from jax_ops.engine.packing import as_ids
 from jax_ops.models import Bert
-from jax_ops.text import heads
 from jax_ops.text.runner import Runner
+from jax_ops.text.tasks.embed import Embedding
 from tests.fixtures.encoder_files import ENCODERS
 
 needs_cuda_build = pytest.mark.skipif("cuda" not in extension.PLATFORMS, reason="built without CUDA")
@@ -149,7 +149,7 @@ def test_on_the_twins_no_array_outgrows_a_small_gpu(lengths, install, monkeypatc
 
     monkeypatch.setattr(runner, "_program", measuring)
     rows = [(as_ids([1] * length), length) for length in lengths]
-    assert sum(map(len, runner.run(heads.Embedding("mean", True), [rows], 512))) == len(lengths)
+    assert sum(map(len, runner.run(Embedding("mean", True), [rows], 512))) == len(lengths)
     assert 12 * 512**2 < max(sizes) < 1e9
 
 

@@ -14,8 +14,8 @@ from jax_ops._core import gpus
 from jax_ops._core.extension import PLATFORMS
 from jax_ops.engine.packing import Shape, as_ids, pack, shapes_within, split
 from jax_ops.models import Bert
-from jax_ops.text import heads
 from jax_ops.text.runner import Runner
+from jax_ops.text.tasks.embed import Embedding
 from tests.fixtures.encoder_files import ENCODERS, TEXTS, expected, loaded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* truncated to")
@@ -80,7 +80,7 @@ def test_the_program_holds_our_kernels_and_nothing_padded(platform):
     model = Bert(config | {"vocab_size": 64, "max_position_embeddings": 64}, rngs=nnx.Rngs(0), dtype="bfloat16")
     runner, shape = Runner(model, 0, None), Shape(tokens=500, sequences=37)
     buffers = np.zeros((len(runner.devices), 500 + 2 * 37 + 1), np.int32)
-    traced = runner._program(heads.Embedding("mean", True), shape, 41).trace(runner._weights, buffers)
+    traced = runner._program(Embedding("mean", True), shape, 41).trace(runner._weights, buffers)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     calls = " ".join(re.findall(r"custom_call @jax_ops_(\w+)", text))
     chained = platform == "cuda" and gpus.common().capability == 90

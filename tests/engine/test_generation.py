@@ -1,4 +1,4 @@
-"""The search and the loop, on ids. tests/text/test_generate.py holds their results against transformers'."""
+"""The search and the loop, on ids. tests/text/tasks/test_generate.py holds their results against transformers'."""
 
 import re
 

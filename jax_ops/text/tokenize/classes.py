@@ -162,14 +162,5 @@ CLASSES = {
     ),
 }
 
-# For a checkpoint that names no class. The other model types take tokenizer.json as it is.
-CLASS_OF_MODEL_TYPE = {
-    "bert": "BertTokenizer",
-    "distilbert": "BertTokenizer",
-    "gpt2": "GPT2Tokenizer",
-    "roberta": "RobertaTokenizer",
-    "xlm-roberta": "XLMRobertaTokenizer",
-}
-
 # These repositories name a class that does not fit their files, and transformers overrules it.
 MISNAMED_ON_THE_HUB = ("deepseek-ai/deepseek-r1-distill-llama-", "deepseek-ai/deepseek-coder-")

@@ -15,12 +15,11 @@ _SOURCES = ("tokenizer.json", "vocab.txt", "vocab.json")
 _CLOSED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
-def read_tokenizer(checkpoint: Checkpoint, settings: TokenizerSettings | None = None) -> Tokenizer:
+def read_tokenizer(checkpoint: Checkpoint, settings: TokenizerSettings) -> Tokenizer:
     """The tokenizer, with neither the padding nor the truncation that its file may ask for.
 
     A pickle or copy of it loses `encode_special_tokens`, which `tokenizers` does not serialise.
     """
-    settings = settings or TokenizerSettings(checkpoint)
     source = _choose_source(checkpoint, settings)
     try:
         document = settings.stored if source == "tokenizer.json" else _read_bare_vocabulary(checkpoint, source)

@@ -13,13 +13,18 @@ from tokenizers import Tokenizer
 from jax_ops.engine.feed import Bursts
 from jax_ops.engine.packing import Ids, Row
 from jax_ops.engine.requests import warn_caller
-from jax_ops.text.answers import PIECE_CHARACTERS, Piece, Windows, piece_text
+from jax_ops.text.inputs import Pair
+from jax_ops.text.tokenize.pieces import PIECE_CHARACTERS, Piece, piece_text
 from jax_ops.text.tokenize.starts import Encoder, encode_ahead
 from jax_ops.text.tokenize.template import Template
 
-Pair = tuple[str, str]
-
 _OFFSETS_COST = 8  # how much more memory a text takes when it is tokenised with its offsets
+
+
+class Question(NamedTuple):
+    ids: Ids
+    context: str
+    pieces: Iterable[Piece]  # of the context; to be read before the next question is
 
 
 class _Part(NamedTuple):
@@ -31,8 +36,15 @@ class _Part(NamedTuple):
     start: int
 
 
+class _TokenizedPart(NamedTuple):
+    record: int
+    question: Ids
+    context: str
+    piece: Piece
+
+
 class RowMaker:
-    """Each method makes a burst of rows of each burst of records, and warns once, at the end, if it has cut any."""
+    """Each method tokenises a burst of records at a time, and warns once, at the end, if it has cut any."""
 
     def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
         self._encoder, self._template = Encoder(tokenizer), template
@@ -76,28 +88,30 @@ class RowMaker:
         yield from map(rows, bursts)
         _warn_of_truncation(cut, "pair", limit)
 
-    def windows(self, bursts: Bursts[Pair], windows: Windows) -> Bursts[Row]:
-        room, cut = windows.question_room, 0
+    def questions(self, bursts: Bursts[Pair], room: int) -> Bursts[Question]:
+        """Each question is cut to `room` tokens, and its context is not cut."""
+        cut = 0
 
         def size(part: _Part) -> int:
             return len(part.question) + _OFFSETS_COST * min(len(part.context), PIECE_CHARACTERS)
 
-        def encode(chunk: list[_Part]) -> list[tuple[tuple[int, Ids, str], Piece]]:
+        def encode(chunk: list[_Part]) -> list[_TokenizedPart]:
             questions = self._encoder.starts([part.question for part in chunk], room + 1)
             encodings = self._encoder.with_offsets([piece_text(part.context, part.start) for part in chunk])
             return [
-                ((part.record, question, part.context), Piece(part.context, part.start, encoding))
+                _TokenizedPart(part.record, question, part.context, Piece(part.context, part.start, encoding))
                 for part, question, encoding in zip(chunk, questions, encodings, strict=True)
             ]
 
-        def rows(pairs: Iterable[Pair]) -> Iterator[Row]:
+        def questions(pairs: Iterable[Pair]) -> Iterator[Question]:
             nonlocal cut
-            encoded = encode_ahead(_parts(pairs), size, encode)
-            for (_, question, context), group in itertools.groupby(encoded, key=lambda item: item[0]):
+            parts = encode_ahead(_parts(pairs), size, encode)
+            by_record = itertools.groupby(parts, key=lambda part: (part.record, part.question, part.context))
+            for (_, question, context), group in by_record:
                 cut += len(question) > room
-                yield from windows.rows(question[:room], context, (piece for _, piece in group))
+                yield Question(question[:room], context, (part.piece for part in group))
 
-        yield from map(rows, bursts)
+        yield from map(questions, bursts)
         _warn_of_truncation(cut, "question", room)
 
 

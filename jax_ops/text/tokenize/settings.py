@@ -6,14 +6,7 @@ from collections.abc import Mapping
 from tokenizers import AddedToken
 
 from jax_ops.checkpoint.reading import Checkpoint
-from jax_ops.text.tokenize.classes import (
-    CLASS_OF_MODEL_TYPE,
-    CLASSES,
-    MISNAMED_ON_THE_HUB,
-    UNKNOWN,
-    Json,
-    TokenizerClass,
-)
+from jax_ops.text.tokenize.classes import CLASSES, MISNAMED_ON_THE_HUB, UNKNOWN, Json, TokenizerClass
 
 # In the order in which those that the vocabulary lacks get their ids.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -31,6 +24,11 @@ def read_module_config(checkpoint: Checkpoint) -> tuple[str, Json]:
 class TokenizerSettings:
     """A tokenizer's class, settings and special tokens.
 
+    Args:
+        checkpoint: Whose files to read.
+        usual_class: The name of the class of transformers that the model's family has, if the files name none.
+        overrules: Whether it also counts where they name another, as transformers has it for some families.
+
     Attributes:
         stored: The content of tokenizer.json, which is empty where there is none.
         overrides: The settings that sentence-transformers passes to the tokenizer.
@@ -40,12 +38,12 @@ class TokenizerSettings:
         added_tokens: By the ids that the files give them.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, usual_class: str, *, overrules: bool = False) -> None:
         self._checkpoint = checkpoint
         self.stored: Json = checkpoint.json("tokenizer.json")
         self.overrides = _read_overrides(checkpoint)
         self.values: Json = checkpoint.json("tokenizer_config.json") | self.overrides
-        self.class_name = self._choose_class_name()
+        self.class_name = self._choose_class_name(usual_class, overrules)
         self.tokenizer_class = self._look_up_class()
 
         # A config that lists the added tokens stands in for the files that did so before.
@@ -78,16 +76,15 @@ class TokenizerSettings:
     def _warn(self, departure: str) -> None:
         warnings.warn(f"{self._checkpoint.name}: {departure}, so transformers may give other ids", stacklevel=2)
 
-    def _choose_class_name(self) -> str:
+    def _choose_class_name(self, usual: str, overrules: bool) -> str:
         checkpoint = self._checkpoint
         if checkpoint.name.lower().startswith(MISNAMED_ON_THE_HUB):
             return "TokenizersBackend"
         named = self.values.get("tokenizer_class") or checkpoint.config.get("tokenizer_class")
-        usual = CLASS_OF_MODEL_TYPE.get(str(checkpoint.model_type), "TokenizersBackend")
-        name = str(named or usual).removesuffix("Fast")
+        name = usual if overrules or not named else str(named).removesuffix("Fast")
         has_only_byte_pairs = checkpoint.file("vocab.json") and not (self.stored or checkpoint.file("vocab.txt"))
-        if has_only_byte_pairs and CLASSES.get(name, UNKNOWN).bare_vocabulary != "vocab.json":
-            substitute = "RobertaTokenizer" if checkpoint.model_type == "roberta" else "GPT2Tokenizer"
+        if has_only_byte_pairs and not _reads_bare_byte_pairs(name):
+            substitute = usual if _reads_bare_byte_pairs(usual) else "GPT2Tokenizer"
             self._warn(f"vocab.json is read as a {substitute}, not a {name}")
             return substitute
         return name
@@ -159,6 +156,10 @@ class TokenizerSettings:
         if not isinstance(part := parent.get(key) or {}, dict):
             raise self._checkpoint.error(f"the tokenizer's {key} must be a JSON object, got {part!r:.60}")
         return part
+
+
+def _reads_bare_byte_pairs(class_name: str) -> bool:
+    return CLASSES.get(class_name, UNKNOWN).bare_vocabulary == "vocab.json"
 
 
 def _read_overrides(checkpoint: Checkpoint) -> Json:

@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 
 from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.text.loading import tokenizer_settings
 from jax_ops.text.tokenize.chat import ChatTemplate
-from jax_ops.text.tokenize.settings import TokenizerSettings
 from tests.fixtures import tokenizer_cases as cases
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -16,7 +16,7 @@ PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
 
 def load(files, folder):
     checkpoint = Checkpoint(cases.write(files, folder))
-    return ChatTemplate(checkpoint, TokenizerSettings(checkpoint))
+    return ChatTemplate(checkpoint, tokenizer_settings(checkpoint))
 
 
 @pytest.fixture

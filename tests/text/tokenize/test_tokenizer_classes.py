@@ -7,15 +7,15 @@ from tokenizers import Tokenizer
 
 import jax_ops
 from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.text.loading import tokenizer_settings
 from jax_ops.text.tokenize.classes import CLASSES
-from jax_ops.text.tokenize.reading import read_tokenizer
-from jax_ops.text.tokenize.settings import TokenizerSettings
 from jax_ops.text.tokenize.starts import Encoder
 from jax_ops.text.tokenize.template import Template
 from jax_ops.text.tokenize.word_piece import WordPiece
 from tests.fixtures import tokenizer_cases as cases
 from tests.fixtures.encoder_files import altered
 from tests.fixtures.tokenizer_cases import case, recorded
+from tests.text.tokenize.reading import tokenizer_of
 
 
 def checkpoint_of(files, folder):
@@ -28,12 +28,12 @@ def ids_of(tokenizer, texts=cases.TEXTS):
 
 def assert_equals_transformers(checkpoint, texts, want):
     with warnings.catch_warnings(action="error"):
-        tokenizer = read_tokenizer(checkpoint)
+        tokenizer = tokenizer_of(checkpoint)
     assert ids_of(tokenizer, texts) == want["ids"]
     assert tokenizer.decode_batch(want["ids"], skip_special_tokens=False) == want["decoded"]
     pair = tokenizer.encode(*cases.PAIR)
     assert pair.ids == want["pair"]
-    assert (pair.type_ids if TokenizerSettings(checkpoint).gives_token_types else None) == want["types"]
+    assert (pair.type_ids if tokenizer_settings(checkpoint).gives_token_types else None) == want["types"]
 
     encoder, template = Encoder(tokenizer), Template(checkpoint, tokenizer, token_types=False)
     for _ in "with new characters", "with known ones":
@@ -59,7 +59,7 @@ def test_every_class_has_a_case():
 
 @pytest.mark.parametrize("name", ["bert: plain", "bert: bare", "bert: split_special_tokens", "distilbert: plain"])
 def test_ordinary_word_pieces_take_the_fast_path(name, tmp_path):
-    assert WordPiece.fits(read_tokenizer(checkpoint_of(cases.TOKENIZERS[name], tmp_path)))
+    assert WordPiece.fits(tokenizer_of(checkpoint_of(cases.TOKENIZERS[name], tmp_path)))
 
 
 @pytest.mark.filterwarnings("ignore:.* truncated to")
@@ -87,14 +87,14 @@ def test_a_task_follows_the_checkpoints_settings(name, tmp_path):
 )
 def test_a_class_that_cannot_be_followed_leaves_the_file_as_it_is_with_a_warning(files, message, tmp_path):
     with pytest.warns(UserWarning, match=f"{message}.* may give other ids"):
-        tokenizer = read_tokenizer(checkpoint_of(files, tmp_path))
+        tokenizer = tokenizer_of(checkpoint_of(files, tmp_path))
     assert ids_of(tokenizer) == ids_of(Tokenizer.from_file(str(tmp_path / "tokenizer.json")))
 
 
 def test_bare_byte_pairs_of_an_unknown_class_load_with_a_warning(tmp_path):
     checkpoint = checkpoint_of(case("gpt2", bare=True, tokenizer_class="CodeGenTokenizer"), tmp_path)
     with pytest.warns(UserWarning, match="read as a GPT2Tokenizer, not a CodeGenTokenizer"):
-        assert ids_of(read_tokenizer(checkpoint)) == recorded("tokenizers")["gpt2: bare"]["ids"]
+        assert ids_of(tokenizer_of(checkpoint)) == recorded("tokenizers")["gpt2: bare"]["ids"]
 
 
 def test_a_repository_that_is_known_to_misname_its_class_needs_no_warning(tmp_path):
@@ -106,7 +106,7 @@ def test_a_repository_that_is_known_to_misname_its_class_needs_no_warning(tmp_pa
 def test_an_added_token_that_cannot_have_its_id_is_a_warning(tmp_path):
     checkpoint = checkpoint_of(case("bert", files={"added_tokens.json": {"[sku]": 999}}), tmp_path)
     with pytest.warns(UserWarning, match=r"'\[sku\]' cannot have the id 999"):
-        assert ids_of(read_tokenizer(checkpoint)) == recorded("tokenizers")["bert: added_tokens.json"]["ids"]
+        assert ids_of(tokenizer_of(checkpoint)) == recorded("tokenizers")["bert: added_tokens.json"]["ids"]
 
 
 LEFT = {"direction": "Left", "max_length": 8, "strategy": "LongestFirst", "stride": 0}

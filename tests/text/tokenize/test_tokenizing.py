@@ -6,12 +6,12 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import jax_ops
 from jax_ops.checkpoint.reading import Checkpoint
-from jax_ops.text.tokenize.reading import read_tokenizer
 from jax_ops.text.tokenize.rows import RowMaker
 from jax_ops.text.tokenize.starts import Encoder
 from jax_ops.text.tokenize.template import Template
 from jax_ops.text.tokenize.word_piece import WordPiece
 from tests.fixtures.encoder_files import ENCODERS, TEXTS, altered, expected, loaded, read
+from tests.text.tokenize.reading import tokenizer_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* truncated to")
 
@@ -51,7 +51,7 @@ def test_a_tokenizer_with_more_ids_than_the_model_is_an_error(tmp_path):
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_pairs_are_cut_and_joined_as_the_tokenizer_would(name):
     checkpoint, rng = Checkpoint(ENCODERS / name), np.random.default_rng(0)
-    oracle, tokenizer = read_tokenizer(checkpoint), read_tokenizer(checkpoint)
+    oracle, tokenizer = tokenizer_of(checkpoint), tokenizer_of(checkpoint)
     template = Template(checkpoint, tokenizer)
     pairs = [(TEXTS[-1][:a], TEXTS[-1][100 : 100 + b]) for a, b in rng.integers(40, size=(200, 2))]
     for limit in 20, 21:
@@ -69,7 +69,7 @@ def test_pairs_are_cut_and_joined_as_the_tokenizer_would(name):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_reading_only_the_start_gives_the_same_tokens(name):
-    tokenizer, rng = read_tokenizer(Checkpoint(ENCODERS / name)), np.random.default_rng(0)
+    tokenizer, rng = tokenizer_of(Checkpoint(ENCODERS / name)), np.random.default_rng(0)
     parts = [" " * 700, "x" * 99, "x" * 3000, "饺" * 50, " the miller", "́" * 900, "\n"]
     texts = ["".join(rng.choice(parts, 12)) for _ in range(30)]
     want = [encoding.ids[:20] for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
@@ -124,7 +124,7 @@ def test_the_fast_word_piece_gives_the_ids_of_the_tokenizer(lowercase, strip_acc
 
 def test_many_distinct_characters_leave_no_cost_behind(monkeypatch):
     """Each is handed to the native code once, and not again with every call."""
-    word_piece, handed = WordPiece(read_tokenizer(Checkpoint(ENCODERS / "bert"))), []
+    word_piece, handed = WordPiece(tokenizer_of(Checkpoint(ENCODERS / "bert"))), []
     native = word_piece._native
 
     class Counting:

@@ -5,8 +5,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import jax_ops
-from jax_ops.text import answers
-from jax_ops.text.tokenize import rows
+from jax_ops.text.tokenize import pieces, rows
 from tests.fixtures.encoder_files import PAIRS, TEXTS, altered, loaded, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* truncated to")
@@ -27,8 +26,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* truncated to")
 def test_a_span_is_widened_to_its_word_but_not_across_a_script_without_spaces(context, picked, expected, tmp_path):
     """The tokenizer splits words at spaces alone, and has a token for each character. The model picks one."""
     stored = read("xlm-roberta-answerer/tokenizer.json")["model"]
-    pieces = [*stored["vocab"][:4], *([character, -1.0] for character in sorted({"▁", *context}))]
-    files = {"tokenizer.json": {"model": stored | {"vocab": pieces}, "added_tokens": []}}
+    vocabulary = [*stored["vocab"][:4], *([character, -1.0] for character in sorted({"▁", *context}))]
+    files = {"tokenizer.json": {"model": stored | {"vocab": vocabulary}, "added_tokens": []}}
     model = jax_ops.load(altered("xlm-roberta-answerer", tmp_path, files=files))
     token = model._tokenizer.encode(context, add_special_tokens=False).tokens.index(picked)
     model._runner.run = lambda head, bursts, limit: (np.float32([[token, token, 1]]) for rows in bursts for _ in rows)
@@ -41,9 +40,9 @@ def test_a_context_that_is_tokenised_in_pieces_gives_the_answer_of_the_whole(nam
     rng, words = np.random.default_rng(0), [*TEXTS[-1].split(" "), "  ", "\n", "饺子", "x" * 40]
     contexts = [" ".join(rng.choice(words, count)) for count in (0, 1, 60, 400, 900)]
     whole = loaded(name).answer(PAIRS[0][0], contexts)
-    for module in answers, rows:
+    for module in pieces, rows:
         monkeypatch.setattr(module, "PIECE_CHARACTERS", 97)
-    monkeypatch.setattr(answers, "_MARGIN", 60)
+    monkeypatch.setattr(pieces, "_MARGIN", 60)
     assert loaded(name).answer(PAIRS[0][0], contexts) == whole
 
 

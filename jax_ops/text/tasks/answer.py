@@ -1,26 +1,33 @@
 """Extractive question answering: windows over a context, and the best span among them as text."""
 
-import bisect
 import collections
+import dataclasses
+import functools
 import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from tokenizers import Encoding
+from numpy.typing import NDArray
 
-from jax_ops.engine.packing import Ids, Row, as_ids
+from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
+from jax_ops.engine.packing import Row, as_ids
+from jax_ops.ops.ragged.batch import Ragged
+from jax_ops.ops.ragged.logits import bert_unpack_start_end_logits
+from jax_ops.text.inputs import Pair, Texts, as_pairs, check_pairs
 from jax_ops.text.results import Answer
+from jax_ops.text.runner import Encoder
+from jax_ops.text.tasks.pipeline import Pipeline
+from jax_ops.text.tokenize.pieces import Piece
+from jax_ops.text.tokenize.rows import Question
 from jax_ops.text.tokenize.template import Template
 
-WINDOW = 384
-_OVERLAP = 128
-
-# A context is tokenised a piece at a time. The margins give the words at a piece's ends the tokens that they have in
-# the whole.
-PIECE_CHARACTERS, _MARGIN = 16_000, 1000
+_ARGUMENTS = ("questions", "contexts")
+_WINDOW, _OVERLAP, _MAX_ANSWER_TOKENS = 384, 128, 15
 
 # Thai, Lao, Tibetan, Myanmar, Khmer, and the Chinese and Japanese scripts with their punctuation. What a tokenizer
 # takes for a word there may be the whole text.
@@ -29,35 +36,49 @@ _UNSPACED = re.compile(
 )
 
 
-def piece_text(context: str, start: int) -> str:
-    """What to tokenise for the piece that begins at the character `start`."""
-    return context[max(0, start - _MARGIN) : start + PIECE_CHARACTERS + _MARGIN]
+@dataclasses.dataclass(frozen=True)
+class BestSpan:
+    """The head: `[B, 3]`, the first and last token of the likeliest span within the context, and its score."""
+
+    closing_tokens: int  # the special ones after the context
+
+    def __call__(self, model: Encoder, hidden: Ragged, seconds: jax.Array) -> jax.Array:
+        logits = bert_unpack_start_end_logits(model.token_logits(hidden).values, hidden.offsets, hidden.max_len)
+        column = jnp.arange(hidden.max_len)
+        in_context = (column >= seconds[:, None]) & (column < hidden.lengths[:, None] - self.closing_tokens)
+        # The first token stands for "no answer here": it takes its share of the probability, but is never chosen.
+        start, end = (
+            jnp.where(in_context, jax.nn.softmax(side, where=in_context | (column == 0)), 0) for side in logits
+        )
+        end = jnp.pad(end, ((0, 0), (0, _MAX_ANSWER_TOKENS - 1)))
+        ends = jnp.stack([end[:, extra : extra + hidden.max_len] for extra in range(_MAX_ANSWER_TOKENS)], axis=-1)
+        scores = jnp.where(in_context[..., None], start[..., None] * ends, -1).reshape(len(start), -1)
+        first, extra = jnp.divmod(scores.argmax(1), _MAX_ANSWER_TOKENS)
+        return jnp.stack([first - seconds, first - seconds + extra, scores.max(1)], axis=1).astype(jnp.float32)
 
 
-class Piece:
-    """The tokens that start among the characters of one piece, given the encoding of its `piece_text`."""
+class Answerer:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
 
-    def __init__(self, context: str, start: int, encoding: Encoding) -> None:
-        self._encoding: Any = encoding  # without special tokens, none of its look-ups gives None
-        self._origin = max(0, start - _MARGIN)
+    def __call__(self, questions: Texts, contexts: Texts, max_length: int | None) -> Answer | list[Answer]:
+        pairs, lone = as_pairs(_ARGUMENTS, questions, contexts)
+        results = list(self._run([pairs], max_length))
+        return results[0] if lone else results
 
-        def tokens_before(character: int) -> int:
-            if character >= len(context):
-                return len(encoding)
-            return bisect.bisect_left(range(len(encoding)), character, key=lambda token: self._span(token)[0])
+    def stream(self, records: Iterable[Sequence[str]], max_length: int | None = None) -> Iterator[Answer]:
+        run = functools.partial(self._run, max_length=max_length)
+        return answer_promptly(check_pairs(_ARGUMENTS, records), run, on_thread=may_stall(records))
 
-        self._first = tokens_before(start)
-        self.ids = as_ids(encoding.ids[self._first : tokens_before(start + PIECE_CHARACTERS)])
-
-    def token_and_word(self, index: int) -> tuple[range, range]:
-        """The characters of a token in the context, and those of its word."""
-        token = self._first + index
-        start, end = self._encoding.word_to_chars(self._encoding.token_to_word(token))
-        return range(*self._span(token)), range(self._origin + start, self._origin + end)
-
-    def _span(self, token: int) -> tuple[int, int]:
-        start, end = self._encoding.token_to_chars(token)
-        return self._origin + start, self._origin + end
+    def _run(self, pairs: Bursts[Pair], max_length: int | None) -> Iterator[Answer]:
+        pipeline = self._pipeline
+        if max_length is None:
+            max_length = min(_WINDOW, pipeline.defaults.max_length)
+        limit = pipeline.pair_limit(max_length)
+        windows = _Windows(pipeline.template, limit)
+        rows = map(windows.rows, pipeline.rows.questions(pairs, windows.question_room))
+        head = BestSpan(len(pipeline.template.pair_after))
+        return windows.answers(pipeline.runner.run(head, rows, limit))
 
 
 class _Window(NamedTuple):
@@ -93,7 +114,7 @@ def _is_inside_a_word(context: str, place: int) -> bool:
     return not _UNSPACED.search(around) or unicodedata.category(around[-1]).startswith("M")
 
 
-class Windows:
+class _Windows:
     """Cuts contexts into overlapping windows, and remembers those until their spans come back."""
 
     def __init__(self, template: Template, length: int) -> None:
@@ -102,7 +123,11 @@ class Windows:
         self.question_room = max(1, (self._room - self._overlap) // 2)  # so that each window moves on by as much
         self._waiting: collections.deque[_Window] = collections.deque()
 
-    def rows(self, question: Ids, context: str, pieces: Iterable[Piece]) -> Iterator[Row]:
+    def rows(self, questions: Iterable[Question]) -> Iterator[Row]:
+        return itertools.chain.from_iterable(map(self._rows_of, questions))
+
+    def _rows_of(self, asked: Question) -> Iterator[Row]:
+        question, context, pieces = asked
         width = self._room - len(question)
         ids, skipped = as_ids([]), 0
         held: list[Piece] = []
@@ -119,7 +144,7 @@ class Windows:
         self._waiting.append(_Window(context, held, skipped, is_last=True))
         yield self._template.pair(question, ids)
 
-    def answers(self, blocks: Iterable[np.ndarray]) -> Iterator[Answer]:
+    def answers(self, blocks: Iterable[NDArray[np.float32]]) -> Iterator[Answer]:
         """From the (first token, last token, score) of each window, in the order of `rows`."""
         best: Answer | None = None
         for first, last, score in itertools.chain.from_iterable(block.tolist() for block in blocks):

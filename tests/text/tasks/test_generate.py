@@ -95,8 +95,8 @@ def test_characters_that_are_spelled_in_bytes_come_out_whole(prompt, new_text, t
     tokenizer.save(str(copy("llama", tmp_path) / "tokenizer.json"))
     model, new_ids, pieces = jax_ops.load(tmp_path), tokenizer.encode(new_text).ids, []
 
-    def run(bursts, settings, watch=lambda ids: None):
-        for count in range(1, len(new_ids)):
+    def run(bursts, settings, watch):
+        for count in range(1, len(new_ids)) if watch else ():
             watch(new_ids[:count])
         return [(ids, new_ids) for burst in bursts for ids in burst]
 
