@@ -5,7 +5,7 @@ nor a tokenizer, and starts no backend.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jax_ops._core.export import export_exemptions
 from jax_ops.ops.attention import (
@@ -214,7 +214,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """The text names and the models load on first use, because they bring in Flax and the tokenizers."""
     if name == "models":
         return importlib.import_module("jax_ops.models")

@@ -19,7 +19,7 @@ def batch(arrays: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
     arrays = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
     mapped = [axis is not None for axis in axes]
     size = arrays[mapped.index(True)].shape[0]
-    problem = call.problem([jax.ShapeDtypeStruct(x.shape[m:], x.dtype) for x, m in zip(arrays, mapped, strict=True)])
+    problem = call.problem([_slice_of(x) if is_mapped else x for x, is_mapped in zip(arrays, mapped, strict=True)])
     varying = [slot for slot, is_mapped in zip(problem.operands, mapped, strict=True) if is_mapped] + problem.results
     for dims in call.independent if size else ():
         if all(slot.find(dims) is not None for slot in varying):
@@ -38,6 +38,10 @@ def loop(call: Call, *arrays: jax.Array) -> list[jax.Array]:
     return jax.lax.map(turn, {i: x for i, x in enumerate(arrays) if call.loops[0][i]})
 
 
+def _slice_of(x: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+
+
 def _folded(
     call: Call, problem: Problem, dims: list[str], arrays: Sequence[jax.Array], mapped: list[bool], size: int
 ) -> tuple[list[jax.Array], list[int]]:
@@ -51,7 +55,8 @@ def _folded(
         operands.append(x)
     starts = [axes.start for slot in problem.results if (axes := slot.find(dims)) is not None]
     if dims == ["*outer"] and problem["axis"] >= 0:
-        call = dataclasses.replace(call, attr_items=tuple((call.attrs | {"axis": problem["axis"] + 1}).items()))
+        attrs = call.attrs | {"axis": problem["axis"] + 1}
+        call = dataclasses.replace(call, attr_items=tuple(attrs.items()))
     folded = sharding.apply(call.bind, call, call.problem(operands), operands)  # the mapped axis may be sharded
     results = zip(folded, problem.results, starts, strict=True)
     return [x.reshape(*slot.shape[:at], size, *slot.shape[at:]) for x, slot, at in results], starts

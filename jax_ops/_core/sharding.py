@@ -6,11 +6,13 @@ compiler, which asks through `custom_partitioning`. On Manual axes the op alread
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_ops._core.call import Call
@@ -20,7 +22,7 @@ Function = Callable[..., list[jax.Array]]
 Cut = dict[int, int]  # one way to divide the work: {position among operands and results: the axis to divide}
 
 
-def result_types(*operands: Any, call: Call) -> list[Any]:
+def result_types(*operands: ShapedArray, call: Call) -> list[ShapedArray]:
     """Abstract evaluation. Results derive from an operand so that they keep its mesh and varying axes."""
     like = operands[0]
     return [
@@ -43,20 +45,23 @@ def apply(function: Function, call: Call, problem: Problem, arrays: Sequence[jax
     return jax.shard_map(local, mesh=mesh, in_specs=plan.operands, out_specs=plan.results, axis_names=explicit)(*arrays)
 
 
-def has_auto_axes(context: Any) -> bool:
+def has_auto_axes(context: "mlir.AxisContext") -> bool:
     """Whether the program that is being lowered leaves its division over several devices to the compiler."""
     # custom_partitioning cannot read the shardings inside a partly manual shard_map; the compiler gathers there.
     mesh = getattr(context, "abstract_mesh", None)
-    return mesh is not None and bool(mesh.auto_axes) and context.num_devices > 1
+    return mesh is not None and bool(mesh.auto_axes) and getattr(context, "num_devices", 1) > 1
 
 
 def partitioned(kernel: Function, call: Call, problem: Problem) -> Function:
     """`kernel`, with the rule by which the compiler divides it over the Auto axes."""
 
-    def partition(mesh: Any, operands: Any, results: Any) -> Any:
+    def partition(
+        mesh: Mesh, operands: Sequence[jax.ShapeDtypeStruct], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> tuple[Mesh, Function, list[NamedSharding], tuple[NamedSharding, ...]]:
         plan = _plan(call, problem, mesh, [operand.sharding.spec for operand in operands])
-        on_mesh = lambda specs: type(specs)(NamedSharding(mesh, spec) for spec in specs)
-        return mesh, plan.summing(kernel), on_mesh(plan.results), on_mesh(plan.operands)
+        result_shardings = [NamedSharding(mesh, spec) for spec in plan.results]
+        operand_shardings = tuple(NamedSharding(mesh, spec) for spec in plan.operands)
+        return mesh, plan.summing(kernel), result_shardings, operand_shardings
 
     rule, factor_sizes = _propagation_rule(call, problem)
     function = custom_partitioning(lambda *arrays: kernel(*arrays))
@@ -96,15 +101,18 @@ class _Plan(NamedTuple):
         ]
 
 
-def _plan(call: Call, problem: Problem, mesh: Any, given: Sequence[P]) -> _Plan:
+def _plan(call: Call, problem: Problem, mesh: Mesh | AbstractMesh, given: Sequence[P]) -> _Plan:
     """Keeps the sharding that the operands have on independent axes, and replicates the rest."""
     count = len(problem.operands)
-    specs: list[list[Any]] = [[None] * len(slot.shape) for slot in problem.operands + problem.results]
+    specs: list[list[tuple[str, ...] | None]] = [
+        [None] * len(slot.shape) for slot in problem.operands + problem.results
+    ]
     sums: list[tuple[str, ...]] = [()] * len(problem.results)
     used: set[str] = set()
     for cut, pieces in _cuts(call, problem):
         entries = [given[at][axis] for at, axis in cut.items() if at < count and axis < len(given[at])]
-        for names in ((entry,) if isinstance(entry, str) else entry for entry in entries if entry):
+        for entry in filter(None, entries):
+            names = (entry,) if isinstance(entry, str) else entry
             if used.isdisjoint(names) and pieces % math.prod(mesh.shape[name] for name in names) == 0:
                 used.update(names)
                 for position, axis in cut.items():

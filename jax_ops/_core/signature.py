@@ -17,10 +17,9 @@ says where `L` stands.
 
 import dataclasses
 import functools
-import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +31,20 @@ _FIXED = {"Index": np.dtype("int32"), "Bool": np.dtype(bool), "F32": np.dtype("f
 _FLOAT_OR = {"Weight": np.dtype("float32"), "Mask": np.dtype(bool)}
 _TERM = re.compile(r"(?:(\w+): )?(\w+)\[([^]]*)\](\?)?(?:\*(\w+))?")
 
+# What a name stands for depends on the signature's text: a size, a run's sizes, a dtype, or an attribute.
 Scope = dict[str, Any]
+
+
+class Shaped(Protocol):
+    """An array, or its abstract value."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+Matchable = Shaped | Sequence[Shaped | None] | None
 
 
 def is_run(dim: str) -> bool:
@@ -45,12 +57,16 @@ def _is_formula(dim: str) -> bool:
 
 @functools.cache
 def _axes(dims: tuple[str, ...], rank: int, outer: int) -> list[range] | None:
-    """None if an array of this rank cannot have these dims."""
-    free = rank - outer - sum(not is_run(dim) for dim in dims)
-    sizes = [outer if dim == "*outer" else free if is_run(dim) else 1 for dim in dims]
-    if free < 0 or sum(sizes) != rank:
-        return None
-    return [range(end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+    """The axes that each of `dims` covers. None if an array of this rank cannot have these dims."""
+    run_length = rank - outer - sum(not is_run(dim) for dim in dims)
+    axes, start = [], 0
+    for dim in dims:
+        count = 1
+        if is_run(dim):
+            count = outer if dim == "*outer" else run_length
+        axes.append(range(start, start + count))
+        start += count
+    return axes if run_length >= 0 and start == rank else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # two results may be spelled alike
@@ -92,30 +108,32 @@ class Problem:
 
     operands: list[Slot]
     results: list[Slot]
-    scope: Mapping[str, Any]
-    members: list[Mapping[str, Any]]  # the scope of each member of the op's lists
+    scope: Scope
+    members: list[Scope]  # the scope of each member of the op's lists
     gpu: Gpu | None = None  # known once the call is lowered for CUDA
 
     def __getitem__(self, name: str) -> Any:
         return self.scope[name]
 
 
+def _parse_terms(text: str) -> list[Term]:
+    return [
+        Term(name, kind, tuple(dims.split()), optional=bool(question_mark), count=count)
+        for name, kind, dims, question_mark, count in _TERM.findall(text)
+    ]
+
+
 class Signature:
     def __init__(self, op_name: str, text: str) -> None:
         self.op_name = op_name
-        self.operands, self.results = (
-            [
-                Term(n, kind, tuple(dims.split()), bool(mark), count)
-                for n, kind, dims, mark, count in _TERM.findall(side)
-            ]
-            for side in text.split("->")
-        )
+        operands, results = text.split("->")
+        self.operands, self.results = _parse_terms(operands), _parse_terms(results)
         single = [term for term in self.operands + self.results if not term.count]
         self._shared = {dim for term in single for dim in term.dims}
 
-    def match(self, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Problem:
-        """Checks `operands` (anything with a shape and a dtype, None, or a list of those), and derives the results."""
-        scope = dict(attrs)
+    def match(self, operands: Sequence[Matchable], attrs: Mapping[str, object]) -> Problem:
+        """Checks `operands`, and derives the results."""
+        scope: Scope = dict(attrs)
         slots = list(self._slots(operands, scope))
         count = max((scope.get(term.count, 0) for term in self.operands), default=0)
         own: list[Scope] = [{} for _ in range(count)]
@@ -134,15 +152,11 @@ class Signature:
             for term in self.results
             for member in (range(scope[term.count]) if term.count else [None])
         ]
-        return Problem(slots, results, scope, list(members))
+        return Problem(slots, results, scope, members)
 
-    def _slots(self, operands: Sequence[Any], scope: Scope) -> Iterator[Slot]:
+    def _slots(self, operands: Sequence[Matchable], scope: Scope) -> Iterator[Slot]:
         for term, operand in zip(self.operands, operands, strict=True):
-            if term.count and len(operand) != scope.setdefault(term.count, len(operand)):
-                raise ValueError(
-                    f"{self.op_name}: {term.name} must have {scope[term.count]} members, got {len(operand)}"
-                )
-            for member, array in enumerate(operand) if term.count else [(None, operand)]:
+            for member, array in self._members(term, operand, scope):
                 if array is not None:
                     slot = Slot(term, member, tuple(array.shape), np.dtype(array.dtype))
                     yield self._around_axis(slot, scope["axis"]) if "*outer" in term.dims else slot
@@ -150,7 +164,16 @@ class Signature:
                     name = term.name if member is None else f"{term.name}[{member}]"
                     raise TypeError(f"{self.op_name}: {name} must be an array, got None")
 
-    def _around_axis(self, slot: Slot, axis: Any) -> Slot:
+    def _members(self, term: Term, operand: Any, scope: Scope) -> Iterable[tuple[int | None, Shaped | None]]:
+        """Each array of an operand, with its index if the term is a list."""
+        if not term.count:
+            return [(None, operand)]
+        count = scope.setdefault(term.count, len(operand))
+        if len(operand) != count:
+            raise ValueError(f"{self.op_name}: {term.name} must have {count} members, got {len(operand)}")
+        return enumerate(operand)
+
+    def _around_axis(self, slot: Slot, axis: object) -> Slot:
         if not isinstance(axis, int) or isinstance(axis, bool):
             raise TypeError(f"{self.op_name}: axis must be an integer, got {axis!r}")
         if not -len(slot.shape) <= axis < len(slot.shape):
@@ -164,7 +187,8 @@ class Signature:
             if not _is_formula(dim):
                 size = slot.shape[span.start : span.stop] if is_run(dim) else slot.shape[span.start]
                 scope = shared if dim in self._shared or dim in shared else own
-                bound += [dim] * (dim not in scope)
+                if dim not in scope:
+                    bound.append(dim)
                 fits &= scope.setdefault(dim, size) == size
         if not fits:
             self._refuse_shape(slot, {name: size for name, size in (shared | own).items() if name not in bound})
@@ -214,7 +238,7 @@ class Signature:
         return Slot(term, member, tuple(shape), dtype, len(scope["*outer"]) if "*outer" in term.dims else 0)
 
 
-def _evaluate(formula: str, scope: Mapping[str, Any]) -> Any:
+def _evaluate(formula: str, scope: Scope) -> int:
     if formula.isdigit():
         return int(formula)
     return scope[formula] if formula in scope else eval(formula, {"__builtins__": {}}, scope)

@@ -1,7 +1,7 @@
 """Wrong values: a ValueError in an eager call, an error under checkify, and no cost under plain jit."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -61,18 +61,20 @@ mlir.register_lowering(_report_p, lambda *_, message: [])
 
 
 @_report_p.def_impl
-def _raise(found: jax.Array, example: jax.Array, *, message: str) -> list[Any]:
+def _raise(found: jax.Array, example: jax.Array, *, message: str) -> list[jax.Array]:
     if found:
         raise ValueError(message.format(example))
     return []
 
 
-def _report_any(args: Any, axes: Any, *, message: str) -> tuple[list[Any], list[Any]]:
+def _report_any(
+    args: Sequence[jax.Array], axes: Sequence[int | None], *, message: str
+) -> tuple[list[jax.Array], list[int]]:
     found, example = args
     return _report_p.bind(found.any(), example.max(initial=_NONE), message=message), []
 
 
-def _report_to_checkify(*args: Any, message: str) -> Any:
+def _report_to_checkify(*args: Any, message: str) -> tuple[checkify.Error, list[jax.Array]]:
     *state, found, example = args  # the leading arguments differ between JAX versions
     error, _ = checkify.checkify(lambda: checkify.check(~found, message, example))()
     leaves, tree = jax.tree.flatten(error)
