@@ -115,7 +115,8 @@ def markdown(docstring: str) -> str:
     """With `Args` as a list, and `Returns` as a paragraph."""
     text, _, returns = inspect.cleandoc(docstring).partition("\n\nReturns:\n")
     text, _, args = text.partition("\n\nArgs:\n")
-    items = re.sub(r"^(\w+):", r"- `\1`:", textwrap.dedent(args), flags=re.MULTILINE)
+    bullet = lambda names: "- `{}`:".format(names[1].replace(", ", "`, `"))
+    items = re.sub(r"^(\w+(?:, \w+)*):", bullet, textwrap.dedent(args), flags=re.MULTILINE)
     return "\n\n".join(filter(None, [text, items, returns and f"Returns: {textwrap.dedent(returns)}"]))
 
 

@@ -1,34 +1,47 @@
 """ALiBi: attention biases that are linear in the position."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, twin
-from jax_ops._core.arguments import as_size
+from jax_ops._core.arguments import Array, as_size
 
 
 def alibi_slopes(num_heads: int) -> jax.Array:
-    """BLOOM's slopes for any number of heads: float32 `[num_heads]`. Plain jnp, with no kernel or twin.
-
-    For a power of two `n`, they are `2 ** (-8 * (h + 1) / n)`. Heads past the last power of two take every other
-    slope of the next one.
+    """BLOOM's slopes: `out[h] = 2 ** (-8 * (h + 1) / num_heads)` for a power of two. Plain jnp, with no kernel or twin.
 
     In transformers: the slopes inside BLOOM's `build_alibi_tensor`.
+
+    Args:
+        num_heads: Static. Any other number takes the slopes of the power of two below it, and then every other slope
+            of the one above.
+
+    Returns:
+        float32 `[num_heads]`.
     """
     num_heads = as_size("alibi_slopes", "num_heads", num_heads)
-    power, heads = 2 ** max(0, num_heads.bit_length() - 1), np.arange(num_heads)
-    return jnp.asarray(2 ** (-8 / power * np.where(heads < power, heads + 1, heads - power + 0.5)), jnp.float32)
+    power_of_two = 2 ** max(0, num_heads.bit_length() - 1)
+    heads = np.arange(num_heads)
+    steps = np.where(heads < power_of_two, heads + 1, heads - power_of_two + 0.5)
+    return jnp.asarray(2 ** (-8 / power_of_two * steps), jnp.float32)
 
 
-def _set_value(biases: Any, stopped: Any, lengths: Any, slopes: Any, positions: Any) -> tuple[jax.Array, jax.Array]:
+def _set_value(
+    biases: jax.Array, stopped: jax.Array, lengths: jax.Array, slopes: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     count, width = min(len(biases), len(lengths)), biases.shape[-1]
-    slots = jnp.pad(jnp.where(lengths < 0, width, lengths)[:count], (0, len(biases) - count), constant_values=width)
-    values = jnp.pad(positions[:count], (0, len(biases) - count))[:, None].astype(jnp.float32) * slopes
-    write = lambda row, slot, value: row.at[:, 0, slot].set(value.astype(row.dtype), mode="drop", unique_indices=True)
+    to_batch = (0, len(biases) - count)
+    slots = jnp.where(lengths < 0, width, lengths)  # a write at `width` is dropped
+    slots = jnp.pad(slots[:count], to_batch, constant_values=width)
+    positions = jnp.pad(positions[:count], to_batch)
+    values = positions[:, None].astype(jnp.float32) * slopes
+
+    def write(row: jax.Array, slot: jax.Array, value: jax.Array) -> jax.Array:
+        return row.at[:, 0, slot].set(value.astype(row.dtype), mode="drop", unique_indices=True)
+
     if biases.size:
         biases = jax.vmap(write)(biases, slots, values)
     return biases, jnp.where(stopped & (jnp.arange(len(lengths)) < count), 0, lengths)
@@ -66,14 +79,24 @@ def set_alibi_mask_value(
     *,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Writes one decoding step's bias into `input_data[B, H, 1, S]`, and returns `(input_data, sequence_lengths)`.
+    """Writes one decoding step's bias, and keeps all else. For each `b < min(B, N)`, stopped or not:
 
-    `stop_flags` (bool), `seq_lens` and `tgt_pos` are `[N]` or `[N, 1]`. For each `b < min(B, N)`, stopped or not,
-    `input_data[b, h, 0, seq_lens[b]]` becomes `tgt_pos[b] * alibi_slopes[h]`, multiplied in float32, and the length
-    becomes 0 where `stop_flags[b]`. All else is kept: lengths are not advanced, and have the shape of `seq_lens`. It
-    costs only the values written when `input_data` is donated or carried by a loop.
+        input_data[b, h, 0, seq_lens[b]] = tgt_pos[b] * alibi_slopes[h]
+        sequence_lengths[b] = 0 if stop_flags[b] else seq_lens[b]
+
+    It costs only the values written when `input_data` is donated or carried by a loop.
 
     In PaddleNLP: `set_alibi_mask_value`.
+
+    Args:
+        input_data: `[B, H, 1, S]`.
+        stop_flags: bool `[N]` or `[N, 1]`.
+        seq_lens: Integers `[N]` or `[N, 1]`: the slots to write.
+        alibi_slopes: `[H]`. The product is taken in float32.
+        tgt_pos: Integers `[N]` or `[N, 1]`: the positions of the new tokens.
+
+    Returns:
+        `(input_data, sequence_lengths)`. The lengths have the shape of `seq_lens`, and are not advanced.
     """
     flags, lengths, positions = map(_without_unit_axis, (stop_flags, seq_lens, tgt_pos))
     op = _SET_VALUE_BY_ROWS if np.shape(input_data)[:1] == np.shape(lengths) else _SET_VALUE
@@ -81,7 +104,7 @@ def set_alibi_mask_value(
     return biases, lengths.reshape(np.shape(seq_lens))
 
 
-def _without_unit_axis(column: Any) -> Any:
+def _without_unit_axis(column: jax.Array) -> Array:
     return np.squeeze(column, 1) if np.shape(column)[1:] == (1,) else column
 
 

@@ -58,7 +58,8 @@ class Backward:
         """From `(*operands, out, log_sum_exp, d_out, d_log_sum_exp)` to a gradient for each operand."""
         given = self._form.split(operands)
         *d_projections, d_tables = self._op(*operands, P=_table_columns(given.tables), **attrs)
-        return *d_projections, *(None for _ in given.layout), *_apart(d_tables), None
+        d_layout, d_seeds = [None] * len(given.layout), None
+        return *d_projections, *d_layout, *_apart(d_tables), d_seeds
 
     def without_lse(self, *operands: Operand, **attrs: Any) -> tuple[Operand, ...]:
         return self.with_lse(*operands, None, **attrs)
@@ -69,13 +70,14 @@ class Backward:
         return COUNTER_BYTES + problem["H"] * (_EXACT_SUM_BYTES * problem["P"] + states)
 
     def _reference(self, *operands: Operand, P: int, **attrs: Any) -> tuple[jax.Array, ...]:
-        projections, layout, tables, seeds, (_, _, d_out, d_log_sum_exp) = self._form.split(operands)
+        projections, layout, tables, seeds, rest = self._form.split(operands)
+        _saved_out, _saved_log_sum_exp, d_out, d_log_sum_exp = rest
         (out, log_sum_exp), pull_back = jax.vjp(
             lambda projections, tables: self._form.reference(*projections, *layout, *tables, seeds, **attrs),
             projections,
             jax.tree.map(lambda table: table.astype(jnp.float32), tables),
         )
-        d_projections, d_tables = pull_back(
-            (d_out, jnp.zeros_like(log_sum_exp) if d_log_sum_exp is None else d_log_sum_exp)
-        )
+        if d_log_sum_exp is None:
+            d_log_sum_exp = jnp.zeros_like(log_sum_exp)
+        d_projections, d_tables = pull_back((d_out, d_log_sum_exp))
         return *d_projections, _side_by_side(d_tables, heads=out.shape[-2])

@@ -12,8 +12,11 @@ from jax_ops.ops import costs
 def append_rows(cache: jax.Array, new: jax.Array, lengths: jax.Array) -> jax.Array:
     capacity, count = cache.shape[1], new.shape[1]
     starts = jnp.where(lengths < 0, capacity, jnp.minimum(lengths, capacity))
+
+    def write(rows: jax.Array, added: jax.Array, start: jax.Array) -> jax.Array:
+        return rows.at[start + jnp.arange(count)].set(added, mode="drop", unique_indices=True)
+
     # Mapped rather than indexed over the batch, and with unique rows, so that the gradient stays sharded.
-    write = lambda rows, added, start: rows.at[start + jnp.arange(count)].set(added, mode="drop", unique_indices=True)
     return jax.vmap(write)(cache, new, starts)
 
 
@@ -38,9 +41,17 @@ _KV_APPEND = Op(
 def kv_append(
     cache: jax.Array, new: jax.Array, lengths: jax.Array, *, implementation: Implementation = None
 ) -> jax.Array:
-    """`cache[B, S, G, D]` with `new[B, N, G, D]` written from row `lengths[b]` on, and every other row kept.
+    """`cache[b, lengths[b] + i] = new[b, i]`, with every other row kept.
 
     It costs only the rows written when the cache is donated or carried by a loop.
+
+    Args:
+        cache: `[B, S, G, D]`.
+        new: `[B, N, G, D]`.
+        lengths: Integers `[B]`, from 0 to `S - N`: the rows already in use.
+
+    Returns:
+        The new cache.
     """
     return _KV_APPEND(cache, new, lengths, implementation=implementation)
 

@@ -111,23 +111,27 @@ def flax_attention(
 ) -> jax.Array:
     """The `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
-    Computes `softmax(query @ key.T / sqrt(D)) @ value` for each head with `dot_product_attention`, for
-    `query[..., S, H, D]` and `key, value[..., Sk, G, D]`. Without dropout the numbers are Flax's own, except that a
-    query which sees no key gives zeros, where Flax gives the mean of the values.
+    Computes `softmax(query @ key.T / sqrt(D)) @ value` for each head with `dot_product_attention`. Without dropout the
+    numbers are Flax's own, except that a query which sees no key gives zeros, where Flax gives the mean of the values.
 
-    The layer passes the arguments before `scale`. The rest are those of `dot_product_attention`, and are set with
+    The layer passes the arguments before `scale`. The rest are set with
     `functools.partial(flax_attention, softcap=30.0)`. With `decode=True` the layer does not tell the query's position,
     so a window, ALiBi and a relative bias are errors there.
 
     Args:
+        query: `[..., S, H, D]`.
+        key: `[..., Sk, G, D]`, where `G` divides `H`.
+        value: `[..., Sk, G, D]`.
+        bias: Broadcasts to `[..., H, S, Sk]`, and takes the twin.
         mask: `None`, `Segments`, or a dense mask that broadcasts to `[..., H, S, Sk]`. A dense one takes the twin, and
             so does `decode=True`, for which the layer makes one.
-        dropout_rng: Decides the dropout mask, which is not the one that Flax would draw. `dropout_rate`,
-            `broadcast_dropout` and `deterministic` mean what they do there.
+        dropout_rng: Decides the dropout mask, which is not the one that Flax would draw.
+        dropout_rate, broadcast_dropout, deterministic: As in Flax.
         dtype: The type to compute in. By default, the common type of `query`, `key` and `value`.
-        precision: Changes nothing, and nor does `force_fp32_for_softmax`: sums and softmax always run in full float32.
+        precision, force_fp32_for_softmax: Change nothing: sums and softmax always run in full float32.
         module: Must be `None`. With `sow_weights=True` it is an error, as the weights are never stored.
-        qk_attn_weights_einsum: Must be `None`, like `attn_weights_value_einsum`: the products are the kernel's.
+        qk_attn_weights_einsum, attn_weights_value_einsum: Must be `None`: the products are the kernel's.
+        is_causal, scale, local_window_size, softcap, alibi_slopes, relative_bias, sinks: As in `dot_product_attention`.
 
     Returns:
         `[..., S, H, D]`, of type `dtype`.

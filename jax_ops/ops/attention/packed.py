@@ -127,7 +127,7 @@ def varlen_attention(
     return_lse: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array | WithLse:
-    """Attention of `q[Tq, H, D]` over `k, v[Tk, G, D]` inside each sequence, in memory linear in the tokens.
+    """Attention inside each sequence of a packed batch, in memory linear in the tokens.
 
     Query `i` of a sequence with `Lq` queries and `Lk` keys stands at `p = i + Lk - Lq`. Query head `h` reads key
     head `h // (H // G)`. Over the keys `j` that the query sees:
@@ -143,6 +143,9 @@ def varlen_attention(
     In FlashAttention: `flash_attn_varlen_func`.
 
     Args:
+        q: `[Tq, H, D]`.
+        k: `[Tk, G, D]`, where `G` divides `H`.
+        v: `[Tk, G, D]`.
         cu_seq_lens_q: `[B + 1]`, the offsets of the sequences among the queries.
         cu_seq_lens_k: The same among the keys. By default, `cu_seq_lens_q`.
         max_seq_len_q: No sequence has more queries than this.
@@ -178,11 +181,19 @@ def varlen_attention(
         dropout_key=dropout_key,
         seed_shape=np.shape(q)[1:2],
     )
+    if cu_seq_lens_k is None:
+        cu_seq_lens_k = cu_seq_lens_q
+    if max_seq_len_k is None:
+        max_seq_len_k = max_seq_len_q
     return _SPLIT(
-        *(q, k, v, cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k),
+        q,
+        k,
+        v,
+        cu_seq_lens_q,
+        cu_seq_lens_k,
         variant=variant,
         max_seq_len_q=_length_limit(name, "max_seq_len_q", max_seq_len_q),
-        max_seq_len_k=_length_limit(name, "max_seq_len_k", max_seq_len_q if max_seq_len_k is None else max_seq_len_k),
+        max_seq_len_k=_length_limit(name, "max_seq_len_k", max_seq_len_k),
         return_lse=return_lse,
         implementation=implementation,
     )
@@ -214,7 +225,7 @@ def varlen_attention_qkv(
     return_lse: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array | WithLse:
-    """`varlen_attention` for self-attention, reading a fused projection in place. Its other keywords are the same.
+    """`varlen_attention` for self-attention, reading a fused projection in place.
 
     In FlashAttention: `flash_attn_varlen_qkvpacked_func`.
 
@@ -223,6 +234,8 @@ def varlen_attention_qkv(
         cu_seq_lens: `[B + 1]`, the offsets of the sequences.
         max_seq_len: No sequence is longer than this.
         num_kv_heads: `G`. By default, `H`.
+        scale, causal, local_window_size, softcap, alibi_slopes, relative_bias, sinks: As in `varlen_attention`.
+        dropout_rate, dropout_key, return_lse: Likewise.
 
     Returns:
         `out[T, H, D]`. With `return_lse`, the pair of it and float32 `lse[T, H]`.

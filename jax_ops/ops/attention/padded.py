@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._core import Fault, Implementation, Op, twin
-from jax_ops._core.arguments import as_static
+from jax_ops._core.arguments import as_static, broadcasts_to
 from jax_ops._core.slow_path import warn_on_gpu
 from jax_ops._core.values import lengths_outside
 from jax_ops.ops.attention.form import Form, Operand
@@ -92,9 +92,7 @@ def _checked_ids(segment_ids: jax.Array, queries: int, keys: int, is_batched: bo
 
 def _for_each_score(name: str, dense: ArrayLike, scores_shape: tuple[int, ...]) -> jax.Array:
     shape = np.shape(dense)
-    if len(shape) > 4 or any(
-        size not in (1, full) for size, full in zip(shape[::-1], scores_shape[::-1], strict=False)
-    ):
+    if not broadcasts_to(shape, scores_shape):
         raise ValueError(f"{_NAME}: {name} must broadcast to [B, H, S, Sk] = {scores_shape}, got {shape}")
     return jnp.broadcast_to(jnp.asarray(dense), scores_shape)
 
@@ -196,7 +194,7 @@ def dot_product_attention(
     return_residual: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array | WithLse:
-    """Attention of `query[B, S, H, D]` over `key, value[B, Sk, G, D]`, or of one entry, without the axis `B`.
+    """Attention over a padded batch, or over one entry, without the axis `B`.
 
     It gives what `jax.nn.dot_product_attention` does, but zeros in padding and for a query that sees no key. The
     kernels read the operands in place, skip padding and other segments, and need memory linear in the tokens. The batch
@@ -210,6 +208,9 @@ def dot_product_attention(
         out  = sum(exp(s[j] - lse) * value[j])
 
     Args:
+        query: `[B, S, H, D]`.
+        key: `[B, Sk, G, D]`, where `G` divides `H`.
+        value: `[B, Sk, G, D]`.
         bias: Broadcasts to `[B, H, S, Sk]`, and gets a gradient. This and `mask` have no kernel: they take the twin,
             whose memory is quadratic, and warn of that once on a GPU unless `implementation="reference"`.
         mask: Booleans that broadcast to `[B, H, S, Sk]`. Keeps the keys where it is true.

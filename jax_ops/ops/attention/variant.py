@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._core.arguments import as_real, as_size, as_static
+from jax_ops._core.arguments import as_real, as_size, as_static, axis_size
 
 UNBOUNDED = 2**29  # Window::kUnbounded in ffi/attention/variant.h
 TABLE_TERMS = "alibi_slopes: Weight[H]?, relative_bias: F32[H W]?, sinks: Weight[H]?"
@@ -154,7 +154,8 @@ def dropout_keeps(seeds: jax.Array, rows: jax.Array, keys: jax.Array, rate: floa
         return x ^ (x >> 16)
 
     row_seeds = mix(seeds ^ mix(rows.astype(jnp.uint32)))
-    return mix(row_seeds + keys.astype(jnp.uint32) * jnp.uint32(0x9E3779B9)) >> 8 >= int(rate * 2**24)
+    bits = mix(row_seeds + keys.astype(jnp.uint32) * jnp.uint32(0x9E3779B9))
+    return (bits >> 8) >= int(rate * 2**24)
 
 
 def check_head_groups(op_name: str, heads: int, kv_heads: int) -> None:
@@ -165,7 +166,10 @@ def check_head_groups(op_name: str, heads: int, kv_heads: int) -> None:
 
 
 def softmax_scale(op_name: str, scale: float | None, q: jax.Array) -> float:
-    return 1 / math.sqrt(max((1, *np.shape(q)[-1:]))) if scale is None else as_real(op_name, "scale", scale)
+    if scale is not None:
+        return as_real(op_name, "scale", scale)
+    head_size = axis_size(q, -1)
+    return 1 / math.sqrt(max(1, head_size))
 
 
 def _window(op_name: str, size: WindowSize) -> Window:

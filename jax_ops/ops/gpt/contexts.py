@@ -1,35 +1,36 @@
 """Shared contexts: equal prompts are found, computed once, and their results handed back to every row."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, Problem, twin
+from jax_ops._core.arguments import axis_size
 from jax_ops._core.values import ids_outside, lengths_outside
-from jax_ops.ops.ragged.batch import take_rows
+from jax_ops.ops.ragged.batch import look_up
 
 
-def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """`table[ids]`, where an id outside the table gives NaN, or 0 among integers."""
-    return take_rows(table, ids, True, jnp.nan if jnp.issubdtype(table.dtype, jnp.inexact) else 0)
+def _hash_rows(rows: jax.Array) -> jax.Array:
+    salted = rows.astype(jnp.uint32) + jnp.arange(rows.shape[1], dtype=jnp.uint32) * np.uint32(0xC2B2AE3D)
+    mixed = salted * np.uint32(0x9E3779B1)
+    mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA77)
+    return mixed.sum(1, dtype=jnp.uint32)
 
 
 def _first_equal_rows(rows: jax.Array) -> jax.Array:
     """Each round compares the open rows with the first open row of the same hash. One round is the rule."""
-    count, width = rows.shape
-    salted = (rows.astype(jnp.uint32) + jnp.arange(width, dtype=jnp.uint32) * np.uint32(0xC2B2AE3D)) * np.uint32(
-        0x9E3779B1
-    )
-    hashes = ((salted ^ salted >> 15) * np.uint32(0x85EBCA77)).sum(1, dtype=jnp.uint32)
+    count, hashes = len(rows), _hash_rows(rows)
     bucket = jnp.searchsorted(jnp.sort(hashes), hashes, method="scan_unrolled")
     index = jnp.arange(count, dtype=jnp.int32)
 
     def settle(first: jax.Array) -> jax.Array:
-        leader = jnp.full_like(first, count).at[bucket].min(jnp.where(first < 0, index, count))[bucket]
-        return jnp.where((first < 0) & (rows == jnp.take(rows, leader, 0, mode="clip")).all(1), leader, first)
+        is_open = first < 0
+        first_open = jnp.full_like(first, count).at[bucket].min(jnp.where(is_open, index, count))
+        leader = first_open[bucket]
+        equals_leader = (rows == jnp.take(rows, leader, 0, mode="clip")).all(1)
+        return jnp.where(is_open & equals_leader, leader, first)
 
     unsettled = jnp.full_like(hashes, -1, jnp.int32)
     return jax.lax.while_loop(lambda first: (first < 0).any(), settle, unsettled) if count else unsettled
@@ -59,16 +60,21 @@ _FIND_DUPS = Op(
 def find_context_dups(
     input_ids: jax.Array, lengths: jax.Array | None = None, *, implementation: Implementation = None
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """Finds the equal rows of `input_ids[B, S]`: exactly, never by hash alone.
-
-    With `lengths[B]`, rows are equal when their lengths and their real tokens are. Returns four int32 arrays:
-
-    - `shared_contexts[B]`: the first row that equals each row.
-    - `batch_to_compact[B]`: each row's rank among the distinct rows, in order of appearance.
-    - `compact_to_batch[B]`: the indices of the distinct rows, then zeros.
-    - `compact_size`: how many distinct rows there are.
+    """Finds the equal rows of a batch: exactly, never by hash alone.
 
     In FasterTransformer: `invokeFindContextDups`.
+
+    Args:
+        input_ids: Integers `[B, S]`.
+        lengths: `[B]`. With them, rows are equal when their lengths and their real tokens are.
+
+    Returns:
+        Four int32 arrays:
+
+        - `shared_contexts[B]`: the first row that equals each row.
+        - `batch_to_compact[B]`: each row's rank among the distinct rows, in order of appearance.
+        - `compact_to_batch[B]`: the indices of the distinct rows, then zeros.
+        - `compact_size`: how many distinct rows there are.
     """
     return _FIND_DUPS(input_ids, lengths, implementation=implementation)
 
@@ -91,11 +97,18 @@ def compact_inputs(
     *,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The rows `compact_idx[C]` of `decoder_input[B, S, E]`, `decoder_mask[B, S, S]` and `input_lengths[B]`.
-
-    Padding is copied unchanged.
+    """`x[compact_idx]` for each of a decoder's three inputs. Padding is copied unchanged.
 
     In FasterTransformer: `invokeCompactInputs`.
+
+    Args:
+        decoder_input: `[B, S, E]`.
+        decoder_mask: `[B, S, S]`, of any type.
+        input_lengths: Integers `[B]`.
+        compact_idx: `[C]`, the rows to keep, such as the start of `find_context_dups`' `compact_to_batch`.
+
+    Returns:
+        `(input[C, S, E], mask[C, S, S], lengths[C])`.
     """
     return _COMPACT_INPUTS(decoder_input, decoder_mask, input_lengths, compact_idx, implementation=implementation)
 
@@ -112,9 +125,16 @@ _UNCOMPACT_OUTPUTS = Op(
 def uncompact_outputs(
     compact: jax.Array, batch_to_compact: jax.Array, *, implementation: Implementation = None
 ) -> jax.Array:
-    """`[B, ...]`: the row `batch_to_compact[b]` of `compact[C, ...]` for each `b`.
+    """`out[b] = compact[batch_to_compact[b]]`.
 
     In FasterTransformer: `invokeUnCompactOutputs`.
+
+    Args:
+        compact: `[C, ...]`, a result for each distinct row.
+        batch_to_compact: Integers `[B]`, as `find_context_dups` gives them.
+
+    Returns:
+        `[B, ...]`.
     """
     return _UNCOMPACT_OUTPUTS(compact, batch_to_compact, implementation=implementation)
 
@@ -125,34 +145,52 @@ def _local_rows(index: jax.Array, local_batch_size: jax.Array, ite: jax.Array) -
     return (iteration == ite) & (local_batch_size > 0), row
 
 
-def _uncompact_caches(k_cache: Any, v_cache: Any, compact_k: Any, compact_v: Any, *selection: Any) -> list[jax.Array]:
-    chosen, rows = _local_rows(*selection)
+def _uncompact_caches(
+    k_cache: jax.Array,
+    v_cache: jax.Array,
+    compact_k: jax.Array,
+    compact_v: jax.Array,
+    index: jax.Array,
+    local_batch_size: jax.Array,
+    ite: jax.Array,
+) -> list[jax.Array]:
+    chosen, rows = _local_rows(index, local_batch_size, ite)
     count, heads, length, _ = compact_v.shape
     if compact_k.ndim == 4:
-        compact_k = compact_k.reshape(count, heads, length, *k_cache.shape[2::2]).swapaxes(2, 3)
+        _, _, chunks, _, chunk_size = k_cache.shape
+        compact_k = compact_k.reshape(count, heads, length, chunks, chunk_size).swapaxes(2, 3)
 
     def fill(cache: jax.Array, compact: jax.Array) -> jax.Array:
         kept = cache[..., :length, :]
-        steps = jnp.where(chosen.reshape(len(cache), *[1] * (cache.ndim - 1)), look_up(compact, rows), kept)
+        is_chosen = chosen.reshape(len(cache), *[1] * (cache.ndim - 1))
+        steps = jnp.where(is_chosen, look_up(compact, rows), kept)
         return jax.lax.dynamic_update_slice_in_dim(cache, steps, 0, cache.ndim - 2)
 
     return [fill(k_cache, compact_k), fill(v_cache, compact_v)]
 
 
 def _check_caches(problem: Problem) -> None:
-    count, heads, chunks, x, capacity, length, size = (problem[name] for name in ("C", "H", "K", "x", "S", "L", "D"))
-    k_cache, _, compact_k = (slot.shape for slot in problem.operands[:3])
-    if chunks * x != size:
+    k_cache, _, compact_k, compact_v, *_ = (slot.shape for slot in problem.operands)
+    _, _, chunks, capacity, chunk_size = k_cache
+    count, heads, length, size = compact_v
+    if chunks * chunk_size != size:
         raise ValueError(f"uncompact_caches: k_cache must have shape [B, H, D/x, S, x] with D = {size}, got {k_cache}")
-    plain, chunked = (count, heads, length, size), (count, heads, chunks, length, x)
+    plain, chunked = (count, heads, length, size), (count, heads, chunks, length, chunk_size)
     if compact_k not in (plain, chunked):
         raise ValueError(f"uncompact_caches: compact_k must have shape {plain} or {chunked}, got {compact_k}")
     if length > capacity:
         raise ValueError(f"uncompact_caches: compact_v must have at most the caches' {capacity} steps, got {length}")
 
 
-def _cache_faults(*operands: jax.Array) -> Iterator[Fault]:
-    compact_v, index, local_batch_size, ite = operands[3:]
+def _cache_faults(
+    k_cache: jax.Array,
+    v_cache: jax.Array,
+    compact_k: jax.Array,
+    compact_v: jax.Array,
+    index: jax.Array,
+    local_batch_size: jax.Array,
+    ite: jax.Array,
+) -> Iterator[Fault]:
     chosen, rows = _local_rows(index, local_batch_size, ite)
     yield Fault.where(local_batch_size < 0, local_batch_size, "local_batch_size must not be negative, got {}")
     message = f"batch_to_compact selects compact row {{}}, outside the {len(compact_v)} rows of compact_v"
@@ -182,17 +220,29 @@ def uncompact_caches(
     ite: int | jax.Array = 0,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`(k_cache[B, H, D/x, S, x], v_cache[B, H, S, D])` with their first `L` steps filled, and all else kept.
+    """Fills the first `L` steps of the caches' row `b` from compact row `r`:
 
-    Row `b` is filled from row `batch_to_compact[b] - ite * local_batch_size` of `compact_k` and `compact_v`, both
-    `[C, H, L, D]`, where that lies in `[0, local_batch_size)`. `local_batch_size` defaults to `C`. `compact_k` may
-    also have the cache's layout, `[C, H, D/x, L, x]`. It costs only the steps written when the caches are donated
-    or carried by a loop.
+        r = batch_to_compact[b] - ite * local_batch_size
+
+    A row is filled only where `r` lies in `[0, local_batch_size)`, and all else is kept. It costs only the steps
+    written when the caches are donated or carried by a loop.
 
     In FasterTransformer: `invokeUnCompactCaches`.
+
+    Args:
+        k_cache: `[B, H, D/x, S, x]`: each head in chunks of `x`.
+        v_cache: `[B, H, S, D]`.
+        compact_k: `[C, H, L, D]`, or in the cache's layout, `[C, H, D/x, L, x]`.
+        compact_v: `[C, H, L, D]`, with `L <= S`.
+        batch_to_compact: Integers `[B]`, as `find_context_dups` gives them.
+        local_batch_size: How many distinct rows an iteration computes. By default, `C`.
+        ite: The iteration, from 0.
+
+    Returns:
+        `(k_cache, v_cache)`.
     """
     if local_batch_size is None:
-        local_batch_size = next(iter(np.shape(compact_v)), 0)
+        local_batch_size = axis_size(compact_v, 0)
     operands = (k_cache, v_cache, compact_k, compact_v, batch_to_compact, local_batch_size, ite)
     return _UNCOMPACT_CACHES(*operands, implementation=implementation)
 

@@ -1,28 +1,36 @@
 """A decoder's input: token or prompt embeddings, plus positions."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, Problem, twin
+from jax_ops._core.arguments import axis_size
 from jax_ops._core.signature import Signature
 from jax_ops._core.values import lengths_outside
 from jax_ops.ops import costs
-from jax_ops.ops.gpt.contexts import look_up
+from jax_ops.ops.ragged.batch import look_up
 from jax_ops.ops.ragged.many_arrays import concatenate_many
 
 
-def _embed(table: Any, pos_table: Any, ids: Any, start_step: Any, prompt: Any, slots: Any, in_prompt: Any) -> jax.Array:
+def _embed(
+    table: jax.Array,
+    pos_table: jax.Array | None,
+    ids: jax.Array,
+    start_step: jax.Array,
+    prompt: jax.Array | None,
+    slots: jax.Array,
+    in_prompt: jax.Array,
+) -> jax.Array:
     """In float32, for `ids[B, ..., S]`. Where `in_prompt`, the row is `prompt[b, slot]` instead of the token's."""
     # Widened before the lookup, so that the gradient of a frequent id is summed in float32 too.
     rows = look_up(table.astype(jnp.float32), ids)
     if prompt is not None:
         rows = jnp.where(in_prompt[..., None], jax.vmap(look_up)(prompt.astype(jnp.float32), slots), rows)
     if pos_table is not None:
-        rows += look_up(pos_table.astype(jnp.float32), start_step - 1 + jnp.arange(ids.shape[-1], dtype=jnp.int32))
+        positions = start_step - 1 + jnp.arange(ids.shape[-1], dtype=jnp.int32)
+        rows += look_up(pos_table.astype(jnp.float32), positions)
     return rows
 
 
@@ -31,31 +39,47 @@ def _known(ids: jax.Array, table: jax.Array) -> jax.Array:
 
 
 def _lookup_faults(
-    table: Any, pos_table: Any, ids: Any, is_token: Any, start_step: Any, longest: Any
+    table: jax.Array,
+    pos_table: jax.Array | None,
+    ids: jax.Array,
+    is_token: jax.Array,
+    start_step: jax.Array,
+    longest: int | jax.Array,
 ) -> Iterator[Fault]:
     message = f"input_ids holds {{}}, outside the {len(table)} rows of embedding_table"
     yield Fault.where(is_token & ~_known(ids, table), ids, message)
     if pos_table is not None:
         yield Fault.where(start_step < 1, start_step, "start_step counts from 1, got {}")
         message = f"start_step and the lengths reach position {{}}, outside the {len(pos_table)} rows of pos_table"
-        yield Fault.where(
-            (longest > 0) & (start_step - 1 > len(pos_table) - longest),
-            jnp.maximum(start_step - 1, len(pos_table)),
-            message,
-        )
+        passes_table = (longest > 0) & (start_step - 1 > len(pos_table) - longest)
+        first_outside = jnp.maximum(start_step - 1, len(pos_table))
+        yield Fault.where(passes_table, first_outside, message)
 
 
-def _prompt_slots(ids: jax.Array, prompt: Any, prompt_rows: Any, first_id: Any) -> tuple[jax.Array, jax.Array]:
+def _prompt_slots(
+    ids: jax.Array, prompt: jax.Array | None, prompt_rows: jax.Array | None, first_id: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
     """Which ids name a prompt row, and that row: -1 where their sequence's prompt lacks it."""
-    if prompt is None:
+    if prompt is None or first_id is None:
         return jnp.zeros_like(ids, bool), ids
     limit = prompt.shape[1] if prompt_rows is None else prompt_rows[:, None]
-    return ids >= first_id, jnp.where(ids - first_id < limit, ids - first_id, -1)
+    in_prompt, slots = ids >= first_id, ids - first_id
+    return in_prompt, jnp.where(slots < limit, slots, -1)
 
 
-def _embedding(table: Any, pos_table: Any, ids: Any, start_step: Any, prompt: Any, *naming: Any, length: int) -> Any:
+def _embedding(
+    table: jax.Array,
+    pos_table: jax.Array | None,
+    ids: jax.Array,
+    start_step: jax.Array,
+    prompt: jax.Array | None,
+    prompt_rows: jax.Array | None,
+    first_id: jax.Array | None,
+    *,
+    length: int,
+) -> tuple[jax.Array, jax.Array]:
     ids = ids[:, :length]
-    in_prompt, slots = _prompt_slots(ids, prompt, *naming)
+    in_prompt, slots = _prompt_slots(ids, prompt, prompt_rows, first_id)
     hidden = _embed(table, pos_table, ids, start_step, prompt, slots, in_prompt)
     tokens = jnp.where(~in_prompt & _known(ids, table), ids, 0)
     if prompt is not None:
@@ -65,10 +89,18 @@ def _embedding(table: Any, pos_table: Any, ids: Any, start_step: Any, prompt: An
 
 
 def _embedding_faults(
-    table: Any, pos_table: Any, ids: Any, start_step: Any, *prompt: Any, length: int
+    table: jax.Array,
+    pos_table: jax.Array | None,
+    ids: jax.Array,
+    start_step: jax.Array,
+    prompt: jax.Array | None,
+    prompt_rows: jax.Array | None,
+    first_id: jax.Array | None,
+    *,
+    length: int,
 ) -> Iterator[Fault]:
     ids = ids[:, :length]
-    in_prompt, slots = _prompt_slots(ids, *prompt)
+    in_prompt, slots = _prompt_slots(ids, prompt, prompt_rows, first_id)
     yield from _lookup_faults(table, pos_table, ids, ~in_prompt, start_step, length)
     yield Fault.where(in_prompt & (slots < 0), ids, "input_ids holds {}, past its sequence's rows of prompt_embedding")
 
@@ -117,15 +149,23 @@ def gpt_embedding(
     prompt_id_start: int | jax.Array | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`(hidden[B, length, E], output_ids[length, B])` from the first `length` columns of `input_ids[B, S]`.
-
-    `length` defaults to `S`. Column `s` adds `pos_table[start_step - 1 + s]`, unless `pos_table` is `None`.
-
-    For prompt tuning, give `prompt_embedding` (an array `[B, P, E]`, or a list of `[P_b, E]`) and `prompt_id_start`.
-    An id from `prompt_id_start` on reads `prompt_embedding[b][id - prompt_id_start]` and is left out of `output_ids`,
-    whose other ids close up, with zeros after them.
+    """`hidden[b, s] = embedding_table[input_ids[b, s]] + pos_table[start_step - 1 + s]`.
 
     In FasterTransformer: `invokeInputIdsEmbeddingLookupPosEncoding`.
+
+    Args:
+        embedding_table: `[V, E]`.
+        pos_table: `[M, E]`, or `None` to add no positions.
+        input_ids: Integers `[B, S]`.
+        start_step: The step of the first column, counted from 1. It may be traced.
+        length: Static. How many columns are read; by default, `S`.
+        prompt_embedding: For prompt tuning: an array `[B, P, E]`, or a list of `[P_b, E]`.
+        prompt_id_start: Goes with `prompt_embedding`. An id from here on reads
+            `prompt_embedding[b][id - prompt_id_start]` in place of the table.
+
+    Returns:
+        `(hidden[B, length, E], output_ids[length, B])`. A prompt's ids are left out of `output_ids`, whose other ids
+        close up, with zeros after them.
     """
     if (prompt_embedding is None) != (prompt_id_start is None):
         missing = "prompt_id_start" if prompt_id_start is None else "prompt_embedding"
@@ -134,22 +174,27 @@ def gpt_embedding(
     if isinstance(prompt_embedding, list | tuple):
         prompt_embedding, prompt_rows = _stack_prompts(embedding_table, prompt_embedding)
     if length is None:
-        length = next(reversed(np.shape(input_ids)), 0)
+        length = axis_size(input_ids, -1)
     operands = (embedding_table, pos_table, input_ids, start_step, prompt_embedding, prompt_rows, prompt_id_start)
     return _EMBEDDING(*operands, length=length, implementation=implementation)
 
 
 def _soft_prompt_embedding(
-    table: Any, pos_table: Any, ids: Any, lengths: Any, prompt: Any, prompt_lengths: Any, start_step: Any
+    table: jax.Array,
+    pos_table: jax.Array | None,
+    ids: jax.Array,
+    lengths: jax.Array,
+    prompt: jax.Array,
+    prompt_lengths: jax.Array,
+    start_step: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     columns, slots = ids.shape[2], prompt.shape[1]
     starts = prompt_lengths.clip(0, slots)[:, None, None]
     ends = starts + lengths.clip(0, columns)[..., None]
     steps = jnp.arange(slots + columns, dtype=jnp.int32)
     # Padded by a whole prompt, the ids can be rolled into place.
-    ids = jax.vmap(lambda row, by: jnp.roll(row, by, axis=1))(
-        jnp.pad(ids, ((0, 0), (0, 0), (0, slots))), starts[:, 0, 0]
-    )
+    ids = jnp.pad(ids, ((0, 0), (0, 0), (0, slots)))
+    ids = jax.vmap(lambda beams, shift: jnp.roll(beams, shift, axis=1))(ids, starts[:, 0, 0])
     rows = _embed(table, pos_table, ids, start_step, prompt, jnp.zeros_like(ids) + steps, steps < starts)
     hidden = jnp.where((steps < ends)[..., None], rows, 0).astype(table.dtype)
     tokens = jnp.where((steps >= starts) & (steps < ends) & _known(ids, table), ids, 0)
@@ -157,14 +202,18 @@ def _soft_prompt_embedding(
 
 
 def _soft_prompt_faults(
-    table: Any, pos_table: Any, ids: Any, lengths: Any, prompt: Any, prompt_lengths: Any, start_step: Any
+    table: jax.Array,
+    pos_table: jax.Array | None,
+    ids: jax.Array,
+    lengths: jax.Array,
+    prompt: jax.Array,
+    prompt_lengths: jax.Array,
+    start_step: jax.Array,
 ) -> Iterator[Fault]:
     yield lengths_outside("input_lengths", lengths, "S", ids.shape[2])
     yield lengths_outside("prompt_lengths", prompt_lengths, "P", prompt.shape[1])
-    is_token, longest = (
-        jnp.arange(ids.shape[2]) < lengths[..., None],
-        (prompt_lengths[:, None] + lengths).max(initial=0),
-    )
+    is_token = jnp.arange(ids.shape[2]) < lengths[..., None]
+    longest = (prompt_lengths[:, None] + lengths).max(initial=0)
     yield from _lookup_faults(table, pos_table, ids, is_token, start_step, longest)
 
 
@@ -191,14 +240,25 @@ def gpt_soft_prompt_embedding(
     start_step: int | jax.Array = 1,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`(hidden[B, W, P+S, E], output_ids[P+S, B, W], lengths[B, W])` for beams that start with a soft prompt.
+    """`gpt_embedding` for beams that start with a soft prompt. With `p = prompt_lengths[b]`, `n = input_lengths[b, w]`:
 
-    A row of `hidden` is the first `prompt_lengths[b]` rows of `prompt_embedding[B, P, E]`, then the embeddings of the
-    first `input_lengths[b, w]` of `input_ids[B, W, S]`, then zeros. Positions count through prompt and tokens, from
-    `pos_table[start_step - 1]`, unless `pos_table` is `None`. `output_ids` holds the tokens at their places and 0
-    elsewhere, and `lengths` includes the prompt. The prompt may be float32.
+        rows = concatenate([prompt_embedding[b, :p], embedding_table[input_ids[b, w, :n]]])
+        hidden[b, w, s] = rows[s] + pos_table[start_step - 1 + s]
 
     In FasterTransformer: `invokeInputIdsEmbeddingLookupPosEncodingSoftPrompt`.
+
+    Args:
+        embedding_table: `[V, E]`.
+        pos_table: `[M, E]`, or `None` to add no positions.
+        input_ids: Integers `[B, W, S]`.
+        input_lengths: Integers `[B, W]`, from 0 to `S`.
+        prompt_embedding: `[B, P, E]`, of the table's type or float32.
+        prompt_lengths: Integers `[B]`, from 0 to `P`.
+        start_step: The step of the first row, counted from 1. It may be traced.
+
+    Returns:
+        `(hidden[B, W, P+S, E], output_ids[P+S, B, W], lengths[B, W])`. The lengths are `p + n`, and `hidden` is zero
+        from there on. `output_ids` holds the tokens at their places, and 0 elsewhere.
     """
     operands = (embedding_table, pos_table, input_ids, input_lengths, prompt_embedding, prompt_lengths, start_step)
     return _SOFT_PROMPT_EMBEDDING(*operands, implementation=implementation)

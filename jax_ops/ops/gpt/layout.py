@@ -1,24 +1,24 @@
 """Rearrangements of a padded batch."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, twin
+from jax_ops._core.arguments import axis_size
 from jax_ops._core.values import lengths_outside
 from jax_ops.ops import costs
-from jax_ops.ops.gpt.contexts import look_up
-from jax_ops.ops.ragged.batch import take_rows
+from jax_ops.ops.ragged.batch import look_up, take_rows
 
 
 def _transpose(x: jax.Array, skip: jax.Array | None, *, length: int) -> jax.Array:
     if skip is None:
-        return jnp.pad(x[:length], [(0, max(0, length - len(x)))] + [(0, 0)] * (x.ndim - 1)).swapaxes(0, 1)
+        missing_rows = max(0, length - len(x))
+        padding = [(0, missing_rows)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x[:length], padding).swapaxes(0, 1)
     index = jnp.minimum(skip, len(x))[:, None] + jnp.arange(length, dtype=jnp.int32)
-    return jax.vmap(lambda column, rows: take_rows(column, rows, True), (1, 0))(x, index)
+    return jax.vmap(lambda column, rows: take_rows(column, rows, True), in_axes=(1, 0))(x, index)
 
 
 def _skip_faults(x: jax.Array, skip: jax.Array | None, *, length: int) -> Iterator[Fault]:
@@ -39,13 +39,19 @@ _TRANSPOSE = Op(
 def transpose_axis01(
     x: jax.Array, skip: jax.Array | None = None, *, length: int | None = None, implementation: Implementation = None
 ) -> jax.Array:
-    """`x[M, N, ...]` with its first two axes swapped: `[N, length, ...]`, where `length` defaults to `M`.
-
-    With `skip[N]`, `out[j, i]` is `x[i + skip[j], j]`. Past the end of `x` it is 0.
+    """`out[j, i] = x[i + skip[j], j]`, or 0 past the end of `x`: a swap of the first two axes.
 
     In FasterTransformer: `invokeTransposeAxis01`.
+
+    Args:
+        x: `[M, N, ...]`.
+        skip: Integers `[N]`, from 0 on. By default, zeros.
+        length: Static. By default, `M`.
+
+    Returns:
+        `[N, length, ...]`.
     """
-    length = next(iter(np.shape(x)), 0) if length is None else length
+    length = axis_size(x, 0) if length is None else length
     return _TRANSPOSE(x, skip, length=length, implementation=implementation)
 
 
@@ -71,14 +77,21 @@ _LAST_TOKEN = Op(
 def last_token_hidden_state(
     hidden: jax.Array, lengths: jax.Array, *, implementation: Implementation = None
 ) -> jax.Array:
-    """`[B, E]`: the row `lengths[b] - 1` of each sequence of `hidden[B, S, E]`, or zeros for an empty one.
+    """`out[b] = hidden[b, lengths[b] - 1]`.
 
     In FasterTransformer: `invokeLookupHiddenStateOfLastToken`.
+
+    Args:
+        hidden: `[B, S, E]`.
+        lengths: Integers `[B]`, from 0 to `S`.
+
+    Returns:
+        `[B, E]`, with zeros for an empty sequence.
     """
     return _LAST_TOKEN(hidden, lengths, implementation=implementation)
 
 
-def _tile(ids: jax.Array, lengths: jax.Array, prompt_lengths: Any, *, beam_width: int) -> list[jax.Array]:
+def _tile(ids: jax.Array, lengths: jax.Array, prompt_lengths: jax.Array | None, *, beam_width: int) -> list[jax.Array]:
     arrays = (ids, lengths, jnp.zeros_like(lengths) if prompt_lengths is None else prompt_lengths)
     return [jnp.broadcast_to(x[:, None], (len(x), beam_width, *x.shape[1:])) for x in arrays]
 
@@ -101,11 +114,18 @@ def tile_gpt_inputs(
     *,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, ...]:
-    """A copy of `input_ids[B, S]` and its lengths for each of `W` beams: `(ids[B, W, S], lengths[B, W])`.
-
-    `prompt_lengths[B, W]` comes third if it is given. Padding is copied unchanged.
+    """`out[b, w] = x[b]` for each input: a copy for every beam. Padding is copied unchanged.
 
     In FasterTransformer: `invokeTileGptInputs` and `invokeTileGptPromptInputs`.
+
+    Args:
+        input_ids: `[B, S]`.
+        input_lengths: Integers `[B]`.
+        beam_width: `W`. Static.
+        prompt_lengths: Integers `[B]`.
+
+    Returns:
+        `(ids[B, W, S], lengths[B, W])`, and third `prompt_lengths[B, W]` if they are given.
     """
     tiled = _TILE(input_ids, input_lengths, prompt_lengths, beam_width=beam_width, implementation=implementation)
     return tiled[:2] if prompt_lengths is None else tiled
@@ -113,7 +133,8 @@ def tile_gpt_inputs(
 
 def _sum_rows(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     if lengths is not None:
-        x = jnp.where((jnp.arange(x.shape[1]) < lengths[:, None])[..., None], x, 0)
+        real = jnp.arange(x.shape[1]) < lengths[:, None]
+        x = jnp.where(real[..., None], x, 0)
     return x.sum(1, dtype=jnp.float32)
 
 
@@ -130,9 +151,16 @@ _SUM_ROWS = Op(
 def sum_length_dimension(
     x: jax.Array, lengths: jax.Array | None = None, *, implementation: Implementation = None
 ) -> jax.Array:
-    """float32 `[B, E]`: the sum of `x[B, S, E]` over all of `S`, or over the real rows if `lengths[B]` is given.
+    """`out[b] = x[b, :lengths[b]].sum(0)`.
 
     In FasterTransformer: `invokeSumLengthDimension`.
+
+    Args:
+        x: `[B, S, E]`.
+        lengths: Integers `[B]`, from 0 to `S`. By default, all `S` rows are summed.
+
+    Returns:
+        float32 `[B, E]`.
     """
     return _SUM_ROWS(x, lengths, implementation=implementation)
 

@@ -1,7 +1,6 @@
 """What a decoder may attend to: masks, and counts of padding."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +13,17 @@ from jax_ops._core.values import lengths_outside
 from jax_ops.ops import costs
 
 
-def _attention_mask(lengths: Any, prompt_lengths: Any, one: Any, *, max_seq_len: int, max_prompt_length: int) -> Any:
+def _attention_mask(
+    lengths: jax.Array, prompt_lengths: jax.Array | None, one: jax.Array, *, max_seq_len: int, max_prompt_length: int
+) -> jax.Array:
     row, column = jnp.arange(max_seq_len)[:, None], jnp.arange(max_prompt_length + max_seq_len)
     prompts = 0 if prompt_lengths is None else prompt_lengths[:, None, None]
-    return ((row < lengths[:, None, None]) & (column - row <= prompts)).astype(one.dtype)
+    allowed = (row < lengths[:, None, None]) & (column - row <= prompts)
+    return allowed.astype(one.dtype)
 
 
 def _mask_faults(
-    lengths: Any, prompt_lengths: Any, one: Any, *, max_seq_len: int, max_prompt_length: int
+    lengths: jax.Array, prompt_lengths: jax.Array | None, one: jax.Array, *, max_seq_len: int, max_prompt_length: int
 ) -> Iterator[Fault]:
     yield lengths_outside("lengths", lengths, "max_seq_len", max_seq_len)
     if prompt_lengths is not None:
@@ -46,17 +48,26 @@ def build_decoder_attention_mask(
     dtype: DTypeLike = bool,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The causal mask `[B, max_seq_len, max_prompt_length + max_seq_len]`: **True or 1 where attention is allowed**.
+    """The causal mask, which is **True or 1 where attention is allowed**:
 
-    That is where `row < lengths[b]` and `column <= row + prompt_lengths[b]`.
+        out[b, row, column] = row < lengths[b] and column <= row + prompt_lengths[b]
 
     In FasterTransformer: `invokeBuildDecoderAttentionMask`.
+
+    Args:
+        lengths: Integers `[B]`.
+        max_seq_len: Static. No length is greater.
+        prompt_lengths: Integers `[B]`: how many keys come before the first query. By default, none.
+        max_prompt_length: Static. No prompt length is greater.
+        dtype: That of the result.
+
+    Returns:
+        `[B, max_seq_len, max_prompt_length + max_seq_len]`.
     """
     max_prompt_length = as_size("build_decoder_attention_mask", "max_prompt_length", max_prompt_length)
+    one = np.ones((), jnp.dtype(dtype))
     sizes = {"max_seq_len": max_seq_len, "max_prompt_length": max_prompt_length}
-    return _ATTENTION_MASK(
-        lengths, prompt_lengths, np.ones((), jnp.dtype(dtype)), **sizes, implementation=implementation
-    )
+    return _ATTENTION_MASK(lengths, prompt_lengths, one, **sizes, implementation=implementation)
 
 
 def _outside(name: str, lengths: jax.Array, limit_name: str, limit: jax.Array) -> Fault:
@@ -66,11 +77,15 @@ def _outside(name: str, lengths: jax.Array, limit_name: str, limit: jax.Array) -
     )
 
 
-def _padding_count(count: Any, lengths: Any, max_length: Any, prompt_lengths: Any, max_prompt: Any) -> jax.Array:
+def _padding_count(
+    count: jax.Array, lengths: jax.Array, max_length: jax.Array, prompt_lengths: jax.Array | None, max_prompt: jax.Array
+) -> jax.Array:
     return count + (max_length - lengths) + (0 if prompt_lengths is None else max_prompt - prompt_lengths)
 
 
-def _count_faults(count: Any, lengths: Any, max_length: Any, prompt_lengths: Any, max_prompt: Any) -> Iterator[Fault]:
+def _count_faults(
+    count: jax.Array, lengths: jax.Array, max_length: jax.Array, prompt_lengths: jax.Array | None, max_prompt: jax.Array
+) -> Iterator[Fault]:
     yield _outside("input_lengths", lengths, "max_input_length", max_length)
     if prompt_lengths is not None:
         yield _outside("prompt_lengths", prompt_lengths, "max_prompt_length", max_prompt)
@@ -97,27 +112,47 @@ def update_padding_count(
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The count plus `max_input_length - input_lengths`, plus `max_prompt_length - prompt_lengths` if those are given.
-
-    All arrays share one shape.
+    """`total_padding_count + (max_input_length - input_lengths) + (max_prompt_length - prompt_lengths)`.
 
     In FasterTransformer: `invokeUpdatePaddingCount`.
+
+    Args:
+        total_padding_count: Integers of any shape, such as `[B, W]`.
+        input_lengths: Integers of that shape.
+        max_input_length: The length that the inputs are padded to. It may be traced.
+        prompt_lengths: Integers of that shape. Without them, the last term is left out.
+        max_prompt_length: The length that the prompts are padded to. It may be traced.
+
+    Returns:
+        The new count, as int32.
     """
     operands = (total_padding_count, input_lengths, max_input_length, prompt_lengths, max_prompt_length)
     return _PADDING_COUNT(*operands, implementation=implementation)
 
 
-def _mask_padding(masked: Any, lengths: Any, max_length: Any, initial_step: Any, prompt_lengths: Any) -> jax.Array:
+def _mask_padding(
+    masked: jax.Array,
+    lengths: jax.Array,
+    max_length: jax.Array,
+    initial_step: jax.Array,
+    prompt_lengths: jax.Array | None,
+) -> jax.Array:
     memory = masked.shape[-1]
     used = lengths.clip(0, max_length)
     if prompt_lengths is not None:
         used += prompt_lengths.clip(0, max_length - used)
     first = initial_step % memory + used % memory
-    return masked | ((jnp.arange(memory) - first[..., None]) % memory < (max_length - used)[..., None])
+    steps_past_first = (jnp.arange(memory) - first[..., None]) % memory
+    padding = max_length - used
+    return masked | (steps_past_first < padding[..., None])
 
 
 def _padding_faults(
-    masked: Any, lengths: Any, max_length: Any, initial_step: Any, prompt_lengths: Any
+    masked: jax.Array,
+    lengths: jax.Array,
+    max_length: jax.Array,
+    initial_step: jax.Array,
+    prompt_lengths: jax.Array | None,
 ) -> Iterator[Fault]:
     yield _outside("input_lengths", lengths, "max_input_length", max_length)
     if prompt_lengths is not None:
@@ -144,13 +179,23 @@ def mask_padding_tokens(
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The bool ring buffer `masked_tokens[..., M]` with **True** set at the steps of padding, and all else kept.
+    """Sets `masked_tokens[..., step % M]` to **True** at each step of padding, and keeps all else. Those steps are:
 
-    Those are `step % M` for each `step` from `initial_step + input_lengths + prompt_lengths` up to, but not including,
-    `initial_step + max_input_length`. Here `max_input_length` includes the prompt. It costs only the flags written
-    when `masked_tokens` is donated or carried by a loop.
+        input_lengths + prompt_lengths <= step - initial_step < max_input_length
+
+    It costs only the flags written when `masked_tokens` is donated or carried by a loop.
 
     In FasterTransformer: `invokeMaskPaddingTokens`.
+
+    Args:
+        masked_tokens: bool `[..., M]`, a ring buffer of steps.
+        input_lengths: Integers `[...]`.
+        max_input_length: The padded length, which includes the prompt. It may be traced.
+        initial_step: The step at which the sequences start. It may be traced.
+        prompt_lengths: Integers `[...]`. By default, zeros.
+
+    Returns:
+        The new `masked_tokens`.
     """
     operands = (masked_tokens, input_lengths, max_input_length, initial_step, prompt_lengths)
     return _MASK_PADDING(*operands, implementation=implementation)

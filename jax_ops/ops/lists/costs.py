@@ -5,31 +5,34 @@ The times are microseconds on an H100. Those of small half-precision members are
 """
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from jax_ops._core import Problem
+from jax_ops._core.signature import Scope
 
-Member = Mapping[str, Any]
 _OUR_LAUNCH = 2.5
 
 
 class _Speeds(NamedTuple):
     launch: float  # what XLA spends on a member however small it is
-    theirs: float  # units of work in a microsecond
+    xla: float  # units of work in a microsecond
     ours: float
     step: float  # one block's time for a unit of the axis that it walks alone
 
 
 def _reference_wins(
-    half: _Speeds, single: _Speeds, work: Callable[[Member], int], walk: Callable[[Member], int]
+    half: _Speeds, single: _Speeds, work: Callable[[Scope], int], walk: Callable[[Scope], int]
 ) -> Callable[[Problem, str], bool]:
     def wins(problem: Problem, platform: str) -> bool:
         if platform != "cuda" or not problem.members:
             return False
-        speeds, total = half if problem["Float"].itemsize == 2 else single, sum(map(work, problem.members))
-        ours = _OUR_LAUNCH + max(total / speeds.ours, max(map(walk, problem.members)) * speeds.step)
-        return len(problem.members) * speeds.launch + total / speeds.theirs < ours
+        speeds = half if problem["Float"].itemsize == 2 else single
+        total_work = sum(map(work, problem.members))
+        longest_walk = max(map(walk, problem.members))
+        our_time = _OUR_LAUNCH + max(total_work / speeds.ours, longest_walk * speeds.step)
+        xla_time = len(problem.members) * speeds.launch + total_work / speeds.xla
+        return xla_time < our_time
 
     return wins
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,8 @@ import numpy as np
 
 from jax_ops._core import Fault, Implementation, Op, Problem, twin
 from jax_ops._core.arguments import as_factor, as_index, as_real
+from jax_ops.ops.attention.reference import contract
 from jax_ops.ops.attention.variant import masked_softmax
-from jax_ops.ops.linear.forward import matmul_precision
 from jax_ops.ops.lists import costs as list_costs
 from jax_ops.ops.ragged.many_arrays import concatenate_many, split_many
 
@@ -20,7 +19,7 @@ _AROUND_AXIS = ["*outer", "*inner"]
 _LARGEST_CUDA_HEAD = 128
 
 
-def _is_empty(members: Any) -> bool:
+def _is_empty(members: Sequence[jax.Array | None]) -> bool:
     return isinstance(members, list | tuple) and not members
 
 
@@ -33,9 +32,16 @@ _SPLIT = Op(
 
 
 def split_batch(x: jax.Array, axis: int = -1, *, implementation: Implementation = None) -> list[jax.Array]:
-    """A list of the `x.shape[axis]` slices of `x`, each keeping that axis with size 1.
+    """`jnp.split(x, x.shape[axis], axis)`.
 
     In fastllm: `SplitBatch`.
+
+    Args:
+        x: An array of any type.
+        axis: Static.
+
+    Returns:
+        A list of the slices, each keeping `axis` with size 1.
     """
     return _SPLIT(x, axis=axis, implementation=implementation)
 
@@ -46,9 +52,16 @@ _CAT = Op(
 
 
 def cat_batch(xs: Arrays, axis: int = -1, *, implementation: Implementation = None) -> jax.Array:
-    """The inverse of `split_batch`: joins arrays that share one shape, with size 1 on `axis`.
+    """`jnp.concatenate(xs, axis)`: the inverse of `split_batch`.
 
     In fastllm: `CatBatch`.
+
+    Args:
+        xs: At least one array. They share a type and a shape, with size 1 on `axis`.
+        axis: Static.
+
+    Returns:
+        An array with size `len(xs)` on `axis`.
     """
     if _is_empty(xs):
         raise ValueError("cat_batch: xs must have a member to give the result its shape, got an empty list")
@@ -58,8 +71,10 @@ def cat_batch(xs: Arrays, axis: int = -1, *, implementation: Implementation = No
 def _write(buffers: Arrays, news: Arrays, lengths: jax.Array, *, axis: int) -> list[jax.Array]:
     def write(buffer: jax.Array, new: jax.Array, length: jax.Array) -> jax.Array:
         capacity = buffer.shape[axis]
-        places = jnp.where(length < 0, capacity, jnp.minimum(length, capacity)) + jnp.arange(new.shape[axis])
-        return buffer.at[(slice(None),) * (axis % buffer.ndim) + (places,)].set(new, mode="drop")
+        start = jnp.where(length < 0, capacity, jnp.minimum(length, capacity))
+        places = start + jnp.arange(new.shape[axis])
+        outer_axes = [slice(None)] * (axis % buffer.ndim)
+        return buffer.at[*outer_axes, places].set(new, mode="drop")
 
     return [write(*member) for member in zip(buffers, news, lengths, strict=True)]
 
@@ -89,12 +104,20 @@ _CAT_DIRECT = Op(
 def cat_direct_batch(
     buffers: Arrays, news: Arrays, lengths: jax.Array, axis: int = -1, *, implementation: Implementation = None
 ) -> tuple[list[jax.Array], jax.Array]:
-    """`(buffers, lengths)`, with `news[i]` written into `buffers[i]` along `axis` from `lengths[i]` on.
+    """Writes each `news[i]` into `buffers[i]`, along `axis` from `lengths[i]` on, and keeps the rest.
 
-    The rest of each buffer is kept, and `lengths`, one integer array, is advanced by the sizes of `news`. It costs
-    only what it writes when the buffers are donated or carried by a loop.
+    It costs only what it writes when the buffers are donated or carried by a loop.
 
     In fastllm: `CatDirectBatch`.
+
+    Args:
+        buffers: `N` arrays of one type, whose sizes on `axis` are their capacities.
+        news: `N` arrays, each shaped like its buffer but on `axis`.
+        lengths: One array of integers `[N]`: how much of each buffer is in use.
+        axis: Static.
+
+    Returns:
+        `(buffers, lengths)`, with the lengths advanced by the sizes of `news`.
     """
     written = _CAT_DIRECT(buffers, news, lengths, axis=axis, implementation=implementation)
     return written, jnp.add(as_index(lengths), _sizes(news, int(axis)))
@@ -110,25 +133,30 @@ _MUL = Op(
 
 
 def mul_batch(xs: Arrays, v: float | jax.Array = 1.0, *, implementation: Implementation = None) -> list[jax.Array]:
-    """`[x * v for x in xs]`, multiplied in float32. The number `v` may be traced.
+    """`x * v` for each member, multiplied in float32.
 
     In fastllm: `MulBatch`.
+
+    Args:
+        xs: Arrays of one float type and any shapes.
+        v: A number, which may be traced.
+
+    Returns:
+        A list of arrays like `xs`.
     """
     return _MUL(xs, as_factor("mul_batch", "v", v), implementation=implementation)
 
 
-def _einsum(subscripts: str, x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.einsum(subscripts, x, y, precision=matmul_precision(), preferred_element_type=jnp.float32)
-
-
 def _matmul_op(name: str, y_axes: str) -> Op:
     subscripts = f"...nm,...{y_axes.replace(' ', '')}->...nk"
+
+    def reference(xs: Arrays, ys: Arrays, alpha: jax.Array) -> list[jax.Array]:
+        return [(alpha * contract(subscripts, x, y)).astype(x.dtype) for x, y in zip(xs, ys, strict=True)]
+
     return Op(
         name,
         f"xs: Float[... n m]*N, ys: Float[... {y_axes}]*N, alpha: F32[] -> Float[... n k]*N",
-        lambda xs, ys, alpha: [
-            (alpha * _einsum(subscripts, x, y)).astype(x.dtype) for x, y in zip(xs, ys, strict=True)
-        ],
+        reference,
         independent=["...", "n", "k"],
         prefer_reference=list_costs.separate_matmuls_win,
     )
@@ -140,11 +168,17 @@ _MATMUL, _MATMUL_TRANSB = _matmul_op("matmul_batch", "m k"), _matmul_op("matmul_
 def matmul_batch(
     xs: Arrays, ys: Arrays, alpha: float | jax.Array = 1.0, *, implementation: Implementation = None
 ) -> list[jax.Array]:
-    """`[alpha * x @ y]` for `x[..., n, m]` and `y[..., m, k]` with equal leading axes.
-
-    Members may differ in rank, and the number `alpha` may be traced.
+    """`alpha * x @ y` for each pair of members.
 
     In fastllm: `MatMulBatch`, whose `alpha` defaults to -1.
+
+    Args:
+        xs: Each `[..., n, m]`. Members may differ in sizes and in rank.
+        ys: Each `[..., m, k]`, with the leading axes of its `x`.
+        alpha: A number, which may be traced.
+
+    Returns:
+        A list of `[..., n, k]`.
     """
     return _MATMUL(xs, ys, as_factor("matmul_batch", "alpha", alpha), implementation=implementation)
 
@@ -152,9 +186,17 @@ def matmul_batch(
 def matmul_transb_batch(
     xs: Arrays, ys: Arrays, alpha: float | jax.Array = 1.0, *, implementation: Implementation = None
 ) -> list[jax.Array]:
-    """Like `matmul_batch`, for `y[..., k, m]`, which is transposed.
+    """`alpha * x @ y.mT` for each pair of members.
 
     In fastllm: `MatMulTransBBatch`.
+
+    Args:
+        xs: Each `[..., n, m]`. Members may differ in sizes and in rank.
+        ys: Each `[..., k, m]`, with the leading axes of its `x`.
+        alpha: A number, which may be traced.
+
+    Returns:
+        A list of `[..., n, k]`.
     """
     return _MATMUL_TRANSB(xs, ys, as_factor("matmul_transb_batch", "alpha", alpha), implementation=implementation)
 
@@ -177,22 +219,33 @@ _SOFTMAX = Op(
 
 
 def softmax_batch(xs: Arrays, axis: int = -1, *, implementation: Implementation = None) -> list[jax.Array]:
-    """`[softmax(x, axis) for x in xs]`. Scores that are all minus infinity give zeros.
+    """`softmax(x, axis)` for each member.
 
     In fastllm: `SoftmaxBatch`.
+
+    Args:
+        xs: Arrays of one float type and any shapes.
+        axis: Static.
+
+    Returns:
+        A list of arrays like `xs`. Scores that are all `-inf` give zeros.
     """
     return [] if _is_empty(xs) else _SOFTMAX(xs, axis=axis, implementation=implementation)
 
 
 def _attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, *, group: int, scale: float, has_scale: bool
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, *, group: int, scale: float, has_scale: bool
 ) -> jax.Array:
+    heads, queries, head_size = q.shape
+    if not has_scale:
+        scale = max(1, head_size) ** -0.5
     visible = jnp.array(True) if mask is None else mask == 0
     if mask is not None:  # a key that no query sees may hold NaN, which a zero weight would not remove
         k, v = (jnp.where(visible.any(0)[:, None], x, 0) for x in (k, v))
-    scores = _einsum("ghqd,gkd->ghqk", q.reshape(len(k), group, *q.shape[1:]), k)
-    weights = masked_softmax(scores * (scale if has_scale else max(1, q.shape[2]) ** -0.5), visible)
-    return _einsum("ghqk,gkd->ghqd", weights.astype(v.dtype), v).astype(v.dtype).reshape(*q.shape[:2], v.shape[2])
+    scores = contract("ghqd,gkd->ghqk", q.reshape(len(k), group, queries, head_size), k)
+    weights = masked_softmax(scores * scale, visible).astype(v.dtype)
+    out = contract("ghqk,gkd->ghqd", weights, v).astype(v.dtype)
+    return out.reshape(heads, queries, v.shape[2])
 
 
 def _check_groups(problem: Problem) -> None:
@@ -236,23 +289,29 @@ def attention_batch(
     scale: float | None = None,
     implementation: Implementation = None,
 ) -> list[jax.Array]:
-    """Attention of each `q[G * group, Lq, D]` over `k[G, Lk, D]` and `v[G, Lk, Dv]`: a list of `[G * group, Lq, Dv]`.
-
-    A mask is `None` or `[Lq, Lk]`, bool or of `q`'s type, and True or nonzero where a key is ignored. Nothing is
-    causal unless the mask says so. A key that every query ignores may hold anything, NaN too, and a query with no key
-    to see gives zeros. Query head `h` reads key head `h // group`; `scale` defaults to each member's `1 / sqrt(D)`.
+    """`softmax(scale * q[h] @ k[h // group].T) @ v[h // group]` for each member and query head `h`.
 
     In fastllm: `AttentionBatch`.
+
+    Args:
+        qs: Each `[G * group, Lq, D]`. Members may differ in all sizes but `group`.
+        ks: Each `[G, Lk, D]`.
+        vs: Each `[G, Lk, Dv]`.
+        masks: Each `None` or `[Lq, Lk]`, bool or of `q`'s type: True or nonzero where a key is ignored. Nothing is
+            causal unless the mask says so. A key that every query ignores may hold anything, NaN too.
+        group: Static. How many query heads share a key head.
+        scale: Static. By default, each member's `1 / sqrt(D)`.
+
+    Returns:
+        A list of `[G * group, Lq, Dv]`, with zeros for a query that sees no key.
     """
     if masks is None:
         masks = [None] * len(qs) if isinstance(qs, list | tuple) else []
     if all(map(_is_empty, (qs, ks, vs, masks))):
         return []
-    attrs = {
-        "has_scale": scale is not None,
-        "scale": 1.0 if scale is None else as_real("attention_batch", "scale", scale),
-    }
-    return _ATTENTION(qs, ks, vs, masks, group=group, **attrs, implementation=implementation)
+    has_scale = scale is not None
+    scale = as_real("attention_batch", "scale", scale) if has_scale else 1.0
+    return _ATTENTION(qs, ks, vs, masks, group=group, has_scale=has_scale, scale=scale, implementation=implementation)
 
 
 ref_split_batch = twin(split_batch)

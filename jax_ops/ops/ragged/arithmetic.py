@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,33 +10,10 @@ import numpy as np
 from jax_ops._core import Fault, Implementation, Op, Problem, twin, values
 from jax_ops._core.arguments import as_index, as_size
 from jax_ops.ops import costs
-from jax_ops.ops.ragged.batch import Ragged
+from jax_ops.ops.ragged.batch import Ragged, keep_rows
+from jax_ops.ops.ragged.checks import checked_real_rows, require_ragged
 
 _LARGEST = int(np.iinfo(np.int32).max)
-
-
-def require_ragged(op_name: str, name: str, x: Any) -> None:
-    if not isinstance(x, Ragged):
-        raise TypeError(f"{op_name}: {name} must be a Ragged, got {type(x).__name__}")
-
-
-def real_rows(op_name: str, x: Ragged) -> jax.Array:
-    """bool `[T]`, after checking the offsets. Unlike offsets, this can be sharded along with the values."""
-    require_ragged(op_name, "x", x)
-    real, faults = _survey(as_index(x.offsets), len(x.values), x.max_len)
-    for fault in faults:
-        values.report(op_name, fault)
-    return real
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _survey(offsets: jax.Array, rows: int, max_len: int) -> tuple[jax.Array, list[Fault]]:
-    return jnp.arange(rows) < offsets[-1], list(values.wrong_offsets("x.offsets", offsets, rows, max_len=max_len))
-
-
-def keep_rows(x: jax.Array, real: jax.Array) -> jax.Array:
-    """`x[T, ...]` with zeros where `real[T]` is False."""
-    return jnp.where(real.reshape(len(x), *[1] * (x.ndim - 1)), x, 0)
 
 
 _ADD = Op(
@@ -51,11 +27,18 @@ _ADD = Op(
 
 
 def nested_add(x: Ragged, y: Ragged, *, implementation: Implementation = None) -> Ragged:
-    """The sum of two ragged batches with the same offsets, in `x`'s buffer.
+    """`x + y`, row by row, in `x`'s buffer.
 
     In PyTorch: `NestedTensor_add_NestedTensor_in_place`.
+
+    Args:
+        x: Ragged `[T, ...]`.
+        y: Ragged, with the shape and the offsets of `x`.
+
+    Returns:
+        Ragged `[T, ...]`.
     """
-    real = real_rows("nested_add", x)
+    real = checked_real_rows("nested_add", x)
     require_ragged("nested_add", "y", y)
     if x.offsets.shape != y.offsets.shape:
         raise ValueError(
@@ -90,11 +73,16 @@ _SOFTMAX = Op(
 
 
 def nested_softmax(scores: jax.Array, lengths: jax.Array, *, implementation: Implementation = None) -> jax.Array:
-    """Softmax over the last axis of `scores[B, H, S, S]`, inside each `lengths[b]` × `lengths[b]` corner.
-
-    The rest is zero, and so is a row whose scores are all minus infinity.
+    """`out[b, h, i, :n] = softmax(scores[b, h, i, :n])` for each `i < n`, where `n = lengths[b]`.
 
     In PyTorch: `NestedTensor_softmax_dropout`, which drops nothing either.
+
+    Args:
+        scores: `[B, H, S, S]`.
+        lengths: Integers `[B]`, from 0 to `S`.
+
+    Returns:
+        An array like `scores`, with zeros outside each `n` × `n` corner, and in a row whose scores are all `-inf`.
     """
     return _SOFTMAX(scores, lengths, implementation=implementation)
 
@@ -103,7 +91,8 @@ def _running_totals(sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The running sum of the rows' products, and from where on it is past int32. Needs no 64-bit type."""
     too_many = np.uint32(_LARGEST + 1)
     counts = jnp.ones(len(sizes), jnp.uint32)
-    for factor in jnp.maximum(sizes if sizes.ndim == 2 else sizes[:, None], 0).astype(jnp.uint32).T:
+    factors = sizes if sizes.ndim == 2 else sizes[:, None]
+    for factor in jnp.maximum(factors, 0).astype(jnp.uint32).T:
         counts = jnp.where(factor > too_many // jnp.maximum(counts, 1), too_many, counts * factor)
     totals = jnp.cumsum(counts, dtype=jnp.uint32)  # the first total past int32 has not wrapped yet
     return totals.astype(jnp.int32), jax.lax.cummax(totals // too_many) > 0
@@ -111,12 +100,14 @@ def _running_totals(sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _offsets(sizes: jax.Array, *, extra_elements: int) -> jax.Array:
     totals, overflowed = _running_totals(sizes)
-    return jnp.pad(jnp.pad(jnp.where(overflowed, _LARGEST, totals), (1, 0)), (0, extra_elements), mode="edge")
+    totals = jnp.where(overflowed, _LARGEST, totals)
+    offsets = jnp.pad(totals, (1, 0))
+    return jnp.pad(offsets, (0, extra_elements), mode="edge")
 
 
 def _size_faults(sizes: jax.Array, *, extra_elements: int) -> Iterator[Fault]:
     yield Fault.where(sizes < 0, sizes, "sizes must not be negative, got {}")
-    overflowed = _running_totals(sizes)[1]
+    _, overflowed = _running_totals(sizes)
     yield Fault.where(overflowed, (~overflowed).sum(dtype=jnp.int32), "the total of sizes passes int32 at row {}")
 
 
@@ -136,15 +127,23 @@ _OFFSETS = Op(
 
 
 def batch_offsets(sizes: jax.Array, extra_elements: int = 0, *, implementation: Implementation = None) -> jax.Array:
-    """int32 `[1 + B + extra_elements]`: 0, then the running sum of `sizes[B]`, or of the row products of `sizes[B, r]`.
+    """`out[b] = sum(sizes[:b])`: where each sequence starts in a packed array, and then where the last one ends.
 
-    Extra elements repeat the total. A total past int32 is a wrong value; under `jit` it stops at the largest int32.
+    A total past int32 is a wrong value; under `jit` it stops at the largest int32.
 
     In PyTorch: `NestedTensor_batch_offsets_from_size_tensor`.
+
+    Args:
+        sizes: Integers `[B]`. Or `[B, r]`, where a sequence's size is the product of its row.
+        extra_elements: Static. How many more times the total is repeated at the end.
+
+    Returns:
+        int32 `[1 + B + extra_elements]`.
     """
     extra_elements = as_size("batch_offsets", "extra_elements", extra_elements)
     offsets = _OFFSETS(sizes, extra_elements=extra_elements, implementation=implementation)
-    given = sizes if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sizes)) else np.asarray(sizes)
+    holds_jax_array = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sizes))
+    given = sizes if holds_jax_array else np.asarray(sizes)
     # The op sees a wider size as the largest int32, which on its own would be a valid total.
     if getattr(given, "dtype", None) in (np.int64, np.uint32, np.uint64):
         too_large = jnp.any(given > given.dtype.type(_LARGEST))
@@ -162,9 +161,16 @@ _TO_MASK = Op(
 
 
 def nested_to_mask(x: Ragged, length: int | None = None, *, implementation: Implementation = None) -> jax.Array:
-    """bool `[B, length]`, **True at padding**. `length` defaults to `x.max_len`; a longer sequence is a wrong value.
+    """`out[b, s] = s >= x.lengths[b]`: the mask that is **True at padding**.
 
     In PyTorch: `NestedTensor_to_mask`.
+
+    Args:
+        x: Ragged. Its values are not read.
+        length: Static; by default, `x.max_len`. A longer sequence is a wrong value.
+
+    Returns:
+        bool `[B, length]`.
     """
     require_ragged("nested_to_mask", "x", x)
     length = x.max_len if length is None else length

@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jax_ops._core.arguments import as_index, as_size, as_static
+from jax_ops._core.arguments import Array, Numbers, as_index, as_size, as_static
 from jax_ops._core.export import serializable
 from jax_ops.ops.ragged.many_arrays import concatenate_many, split_many
 
@@ -47,7 +47,7 @@ class Ragged:
     @classmethod
     def from_list(
         cls,
-        arrays: Sequence[Any],
+        arrays: Sequence[Numbers],
         capacity: int | None = None,
         *,
         max_len: int | None = None,
@@ -67,14 +67,15 @@ class Ragged:
             The batch.
         """
         on_device = any(isinstance(array, jax.Array) for array in arrays)
-        numpy: Any = jnp if on_device else np
-        members = [numpy.asarray(array) for array in arrays]
+        members: list[Array] = [jnp.asarray(array) if on_device else np.asarray(array) for array in arrays]
         for i, member in enumerate(members):
             if not member.ndim:
                 raise ValueError(f"Ragged.from_list: arrays[{i}] must have shape [length, ...], got ()")
         lengths = [len(member) for member in members]
         # An empty Python list says nothing of the type or the row shape.
-        typed = {i: m for i, m in enumerate(members) if len(m) or hasattr(arrays[i], "dtype")} or {0: np.zeros(0, "i4")}
+        typed = {i: member for i, member in enumerate(members) if len(member) or hasattr(arrays[i], "dtype")}
+        if not typed:
+            typed = {0: np.zeros(0, np.int32)}
         like = next(iter(typed.values()))
         for i, member in typed.items():
             if member.shape[1:] != like.shape[1:]:
@@ -85,11 +86,16 @@ class Ragged:
         max_len = _at_least("max_len", max_len, max(lengths, default=0), "the longest array has {} rows")
         sequences = _at_least("sequences", sequences, len(lengths), "there are {} arrays")
         lengths += [0] * (sequences - len(lengths))
-        parts = [*typed.values(), numpy.zeros((capacity - sum(lengths), *like.shape[1:]), like.dtype)]
-        values: Any = concatenate_many(parts) if on_device else np.concatenate(parts)
+        spare_shape = (capacity - sum(lengths), *like.shape[1:])
+        values: Array
+        if on_device:
+            values = concatenate_many([*map(jnp.asarray, typed.values()), jnp.zeros(spare_shape, like.dtype)])
+        else:
+            values = np.concatenate([*typed.values(), np.zeros(spare_shape, like.dtype)])
         if values.dtype == np.int64 and not jax.config.read("jax_enable_x64"):
             values = as_index(values)
-        return cls(jnp.asarray(values), jnp.asarray(np.cumsum([0, *lengths], dtype=np.int32)), max_len)
+        offsets = np.cumsum([0, *lengths], dtype=np.int32)
+        return cls(jnp.asarray(values), jnp.asarray(offsets), max_len)
 
     def to_list(self) -> list[jax.Array]:
         """The sequences, without the spare rows. Needs concrete offsets."""
@@ -101,7 +107,7 @@ class Ragged:
             return split_many(self.values, sizes)[1:-1]
         values = jnp.asarray(self.values)
         # Slices compile once for each length, and splits once for each list of lengths.
-        return [jax.lax.dynamic_slice_in_dim(values, a, b - a) for a, b in itertools.pairwise(offsets)]
+        return [jax.lax.dynamic_slice_in_dim(values, start, end - start) for start, end in itertools.pairwise(offsets)]
 
     @property
     def lengths(self) -> jax.Array:
@@ -118,13 +124,14 @@ class Ragged:
         """`[T]`: the place of each row in its sequence; 0 in spare rows."""
         return locate_rows(self.offsets, self.values.shape[0])[1]
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[jax.tree_util.GetAttrKey, jax.Array]], int]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("values", "offsets")], self.max_len
 
     @classmethod
-    def tree_unflatten(cls, max_len: int, leaves: Sequence[Any]) -> "Ragged":
+    def tree_unflatten(cls, max_len: int, leaves: Sequence[object]) -> "Ragged":
         ragged = object.__new__(cls)  # skips the checks: transformations put stacks and placeholders here
-        ragged.__dict__.update(values=leaves[0], offsets=leaves[1], max_len=max_len)
+        values, offsets = leaves
+        ragged.__dict__.update(values=values, offsets=offsets, max_len=max_len)
         return ragged
 
 
@@ -148,13 +155,18 @@ def real_rows(offsets: jax.Array, rows: int) -> jax.Array:
     return jnp.arange(rows) < offsets[-1]
 
 
+def keep_rows(values: jax.Array, real: jax.Array) -> jax.Array:
+    """`values[T, ...]` with zeros where `real[T]` is False."""
+    real = real.reshape(len(values), *[1] * (values.ndim - 1))
+    return jnp.where(real, values, jnp.zeros((), values.dtype))
+
+
 def clear_spare_rows(x: Ragged) -> Ragged:
     """`x` with zeros in its spare rows, whatever they held."""
-    real = jnp.expand_dims(real_rows(x.offsets, len(x.values)), range(1, x.values.ndim))
-    return Ragged(jnp.where(real, x.values, jnp.zeros((), x.values.dtype)), x.offsets, x.max_len)
+    return Ragged(keep_rows(x.values, real_rows(x.offsets, len(x.values))), x.offsets, x.max_len)
 
 
-def take_rows(source: jax.Array, index: jax.Array, real: Any, fill: Any = 0) -> jax.Array:
+def take_rows(source: jax.Array, index: jax.Array, real: jax.Array | bool, fill: ArrayLike = 0) -> jax.Array:
     """`source[index]` where `real` holds and the index is in range, and `fill` elsewhere."""
     real = real & (index >= 0) & (index < len(source))
     if not source.size:
@@ -163,14 +175,20 @@ def take_rows(source: jax.Array, index: jax.Array, real: Any, fill: Any = 0) -> 
     return jnp.where(real, jnp.take(source, index, axis=0, mode="clip"), jnp.asarray(fill, source.dtype))
 
 
-def pad_rows(values: jax.Array, offsets: jax.Array, length: int, fill: Any = 0) -> jax.Array:
+def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """`table[ids]`, where an id outside the table gives NaN, or 0 among integers."""
+    return take_rows(table, ids, True, jnp.nan if jnp.issubdtype(table.dtype, jnp.inexact) else 0)
+
+
+def pad_rows(values: jax.Array, offsets: jax.Array, length: int, fill: ArrayLike = 0) -> jax.Array:
     """Packed `[T, ...]` as padded `[B, length, ...]`."""
     index = offsets[:-1, None] + jnp.arange(length, dtype=offsets.dtype)
     return take_rows(values, index, index < offsets[1:, None], fill)
 
 
-def pack_rows(padded: jax.Array, offsets: jax.Array, rows: int, fill: Any = 0) -> jax.Array:
+def pack_rows(padded: jax.Array, offsets: jax.Array, rows: int, fill: ArrayLike = 0) -> jax.Array:
     """Padded `[B, S, ...]` as packed `[rows, ...]`, with `fill` in the spare rows."""
-    (batch, length, *rest), (segments, positions) = padded.shape, locate_rows(offsets, rows)
+    batch, length, *row_shape = padded.shape
+    segments, positions = locate_rows(offsets, rows)
     real = (segments < batch) & (positions >= 0) & (positions < length)
-    return take_rows(padded.reshape(batch * length, *rest), segments * length + positions, real, fill)
+    return take_rows(padded.reshape(batch * length, *row_shape), segments * length + positions, real, fill)

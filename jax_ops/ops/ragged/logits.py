@@ -1,9 +1,9 @@
 """The logits of extractive question answering."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from jax_ops._core import Implementation, Op, twin
 from jax_ops._core.values import wrong_offsets
@@ -19,26 +19,38 @@ _UNPACK = Op(
 )
 
 
+def _lowest(dtype: np.dtype) -> ArrayLike:
+    if dtype.kind == "b":
+        return False
+    return jnp.iinfo(dtype).min if dtype.kind in "iu" else jnp.finfo(dtype).min
+
+
 def bert_unpack_start_end_logits(
     logits: jax.Array,
     cu_seq_lens: jax.Array,
     max_seq_len: int,
     *,
-    fill: Any = None,
+    fill: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Packed `logits[T, 2]` as `(start, end)`, each `[B, max_seq_len]`.
-
-    Padding holds `fill`: by default the type's lowest finite value, so that an argmax never picks it.
+    """`start[b, s], end[b, s] = logits[cu_seq_lens[b] + s]`: the two columns of packed logits, each padded.
 
     In ixformer: `bert_unpack_start_end_logits`.
+
+    Args:
+        logits: `[T, 2]`.
+        cu_seq_lens: `[B + 1]`, the offsets of the sequences.
+        max_seq_len: Static. No sequence is longer than this.
+        fill: The number in padding. By default the type's lowest finite value, so that an argmax never picks it.
+
+    Returns:
+        `(start, end)`, each `[B, max_seq_len]`.
     """
     dtype = jnp.result_type(logits)
     if fill is None:
-        fill = jnp.iinfo(dtype).min if dtype.kind in "iu" else False if dtype.kind == "b" else jnp.finfo(dtype).min
-    return _UNPACK(
-        logits, cu_seq_lens, jnp.asarray(fill, dtype), max_seq_len=max_seq_len, implementation=implementation
-    )
+        fill = _lowest(dtype)
+    padding = jnp.asarray(fill, dtype)
+    return _UNPACK(logits, cu_seq_lens, padding, max_seq_len=max_seq_len, implementation=implementation)
 
 
 ref_bert_unpack_start_end_logits = twin(bert_unpack_start_end_logits)

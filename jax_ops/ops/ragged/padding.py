@@ -28,9 +28,18 @@ def jagged_to_padded_dense(
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Packed `values[T, ...]` as `[B, max_length, ...]`, padded with `padding_value`. Longer sequences are cut.
+    """`out[b, s] = values[offsets[b] + s]` inside each sequence, and `padding_value` past its end.
 
     In PyTorch: `torch.ops.aten._jagged_to_padded_dense_forward`.
+
+    Args:
+        values: Packed `[T, ...]`.
+        offsets: Integers `[B + 1]`, from 0.
+        max_length: Static. Longer sequences are cut.
+        padding_value: A number, which is cast to the type of `values`.
+
+    Returns:
+        `[B, max_length, ...]`.
     """
     padding = jnp.asarray(padding_value).astype(jnp.result_type(values))
     return _TO_PADDED(values, offsets, padding, max_length=max_length, implementation=implementation)
@@ -53,16 +62,22 @@ _TO_JAGGED = Op(
 def padded_dense_to_jagged(
     padded: jax.Array, offsets: jax.Array, total_length: int | None = None, *, implementation: Implementation = None
 ) -> jax.Array:
-    """The real rows of `padded[B, S, ...]`, packed into `[total_length, ...]` with zeros in the spare rows.
-
-    `total_length` defaults to `offsets[-1]`, which needs concrete offsets.
+    """`out[offsets[b] + s] = padded[b, s]` inside each sequence: the inverse of `jagged_to_padded_dense`.
 
     In PyTorch: `torch.ops.aten._padded_dense_to_jagged_forward`.
+
+    Args:
+        padded: `[B, S, ...]`.
+        offsets: Integers `[B + 1]`, from 0. No sequence is longer than `S`.
+        total_length: Static. By default `offsets[-1]`, which needs concrete offsets.
+
+    Returns:
+        Packed `[total_length, ...]`, with zeros in the spare rows.
     """
     if total_length is None:
         if isinstance(offsets, jax.core.Tracer):
             raise TypeError("padded_dense_to_jagged: total_length must be given when offsets is traced, got None")
-        total_length = max(0, int(jax.device_get(as_index(offsets)).max(initial=0)))
+        total_length = int(jax.device_get(as_index(offsets)).max(initial=0))
     return _TO_JAGGED(padded, offsets, total_length=total_length, implementation=implementation)
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jax_ops._core import Fault, Implementation, Op, twin
 from jax_ops._core.values import wrong_offsets
-from jax_ops.ops.ragged.arithmetic import require_ragged
 from jax_ops.ops.ragged.batch import Ragged, locate_rows, take_rows
+from jax_ops.ops.ragged.checks import require_ragged
 
 _ONE_ROW_MODES = ("cls", "last")
 _MODES = ("mean", "max", *_ONE_ROW_MODES)
