@@ -9,8 +9,8 @@ import pytest
 
 import jax_ops
 from tests.ops.cases.attention import qkv_oracle
-from tests.ops.cases.nested import softmax
 from tests.ops.cases.norm import layer_norm
+from tests.ops.cases.ragged_arithmetic import softmax
 from tests.ops.cases.rope import rope
 
 pytestmark = pytest.mark.gpu

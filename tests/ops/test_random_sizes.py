@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.ops.cases import contexts, gpt_embedding, gpt_layout, gpt_masks, nested
+from tests.ops.cases import gpt_contexts, gpt_embedding, gpt_layout, gpt_masks, ragged_arithmetic
 from tests.ops.spec import FLOATS, Args, Draw
 from tests.ops.test_contract import assert_close, bound, oracle
 from tests.ops.test_rules import PUBLIC
@@ -33,7 +33,7 @@ def masks(d):
 def caches(d):
     x, length = int(d.rng.choice([1, 4, 8])), size(d, 24)
     sizes = x * size(d, 16), x, length, length + size(d, 16) - 1
-    return contexts.caches(d.ints(4, 5), 3, 2, *sizes, chunked=d.rng.random() < 0.3)(d)
+    return gpt_contexts.caches(d.ints(4, 5), 3, 2, *sizes, chunked=d.rng.random() < 0.3)(d)
 
 
 CASES = {
@@ -43,9 +43,9 @@ CASES = {
     "mask_padding_tokens": lambda d: gpt_masks.ring(size(d, 600), lengths(d, 400), 400, size(d, 9999))(d),
     "gpt_embedding": lambda d: gpt_embedding.tuned(size(d, 2000), size(d, 80), [3, 3])(d),
     "sum_length_dimension": lambda d: gpt_layout.padded(lengths(d, 90), 90, size(d, 600))(d),
-    "nested_softmax": lambda d: nested.corners(lengths(d, width := size(d, 300)), 1, width)(d),
+    "nested_softmax": lambda d: ragged_arithmetic.corners(lengths(d, width := size(d, 300)), 1, width)(d),
     "batch_offsets": lambda d: Args(d.ints(30, size(d, 5000), 2), size(d, 40)),
-    "find_context_dups": lambda d: contexts.one_token_apart(size(d, 3000), size(d, 100))(d),
+    "find_context_dups": lambda d: gpt_contexts.one_token_apart(size(d, 3000), size(d, 100))(d),
 }
 
 

@@ -15,7 +15,7 @@ import jax_ops
 from jax_ops._core import extension, slow_path
 from tests.core.test_sharding import MOVES_DATA
 from tests.core.test_transformations import assert_trees_close, mesh_of
-from tests.ops.cases.padded_attention import LONG_RUNS, VARIANTS, padded, padded_oracle, runs
+from tests.ops.cases.attention_padded import LONG_RUNS, VARIANTS, padded, padded_oracle, runs
 from tests.ops.spec import Draw, is_float
 from tests.ops.test_contract import assert_close
 

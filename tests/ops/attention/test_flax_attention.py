@@ -11,7 +11,7 @@ from flax import linen, nnx
 import jax_ops
 from jax_ops import Segments, flax_attention
 from tests.core.test_transformations import assert_trees_close
-from tests.ops.cases.padded_attention import padded_oracle, runs
+from tests.ops.cases.attention_padded import padded_oracle, runs
 from tests.ops.spec import Draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*dense bias or mask")

@@ -1,4 +1,4 @@
-"""The table that test_contract.py runs: each module here lists `SPECS` for one family of ops."""
+"""The table that test_contract.py runs. Each module lists `SPECS` for the module of ops that it is named after."""
 
 import importlib
 import pkgutil

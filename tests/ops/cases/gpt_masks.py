@@ -27,14 +27,6 @@ def mask_padding(masked, lengths, max_length, initial_step=0, prompt_lengths=Non
     return masked
 
 
-def set_alibi(biases, stopped, lengths, slopes, positions):
-    biases, lengths = biases.copy(), lengths.copy()
-    for b in range(min(len(biases), len(lengths))):
-        biases[b, :, 0, lengths.flat[b]] = positions.flat[b] * slopes
-        lengths[b] *= not stopped.flat[b]
-    return biases, lengths
-
-
 def given(*args, **kwargs):
     """Lists become int32 arrays."""
     return lambda d: Args(*(np.int32(x) if isinstance(x, list) else x for x in args), **kwargs)
@@ -42,15 +34,6 @@ def given(*args, **kwargs):
 
 def ring(memory, lengths, *args):
     return lambda d: given(d.ints(4, *np.shape(lengths), memory) == 0, lengths, *args)(d)
-
-
-def alibi(batch, heads, width, lengths, slope_type=None):
-    def case(d):
-        shape, slopes = np.shape(lengths), d.floats(heads).astype(slope_type or d.dtype)
-        stopped = (np.arange(np.size(lengths)) % 3 != 1).reshape(shape)
-        return Args(d.floats(batch, heads, 1, width), stopped, np.int32(lengths), slopes, d.ints(3000, *shape))
-
-    return case
 
 
 SPECS = [
@@ -104,21 +87,5 @@ SPECS = [
             "prompt_lengths holds 2, .* max_input_length - input_lengths": ring(5, [2], 3, 0, [2]),
         },
         wrong_types={"masked_tokens must be bool, got int32": given([[0]], [1], 2)},
-    ),
-    Spec(
-        jax_ops.set_alibi_mask_value,
-        set_alibi,
-        cases={
-            "a flag for each row": alibi(3, 4, 6, [5, 0, 2]),
-            "more flags, as columns": alibi(2, 3, 7, [[6], [1], [99], [4]], np.float32),
-            "fewer flags": alibi(3, 2, 4, [3]),
-            "many sequences": alibi(len(MANY), 1, 3, MANY),
-            "no sequences": alibi(0, 2, 3, [2]),
-        },
-        wrong_values={
-            "seq_lens holds 6, outside the 6 slots of input_data": alibi(2, 2, 6, [1, 6]),
-            "seq_lens holds -1": alibi(2, 2, 6, [-1, 2]),
-        },
-        wrong_types={r"stop_flags must have shape \[N\]": alibi(2, 2, 6, [[1, 1], [1, 1]])},
     ),
 ]

@@ -22,28 +22,12 @@ def to_jagged(padded, cuts, total_length):
     return values
 
 
-def unpack_logits(logits, cuts, max_seq_len, fill):
-    return tuple(to_padded(side, cuts, max_seq_len, fill) for side in logits.T)
-
-
-def append(cache, new, lengths):
-    cache = cache.copy()
-    for b, start in enumerate(lengths):
-        cache[b, start : start + new.shape[1]] = new[b]
-    return cache
-
-
 def packed(lengths, row_shape, *args, **kwargs):
     return lambda d: Args(d.packed(lengths, *row_shape), offsets(lengths), *args, **kwargs)
 
 
 def padded(lengths, length, row_shape, total):
     return lambda d: Args(d.padded(lengths, length, *row_shape), offsets(lengths), total)
-
-
-def appending(lengths, capacity, count, *row_shape):
-    batch = len(lengths)
-    return lambda d: Args(d.floats(batch, capacity, *row_shape), d.floats(batch, count, *row_shape), np.int32(lengths))
 
 
 SPECS = [
@@ -83,29 +67,6 @@ SPECS = [
         wrong_values={
             "offsets reaches 6, past total_length = 5": padded([2, 4], 4, (3,), 5),
             "length 9, longer than S = 4": lambda d: Args(d.floats(2, 4), offsets([1, 9]), 10),
-        },
-    ),
-    Spec(
-        jax_ops.bert_unpack_start_end_logits,
-        unpack_logits,
-        dtypes=("float32", "float16"),
-        cases={"ragged": packed([3, 0, 6], (2,), 6, fill=-8.0), "many sequences": packed(MANY, (2,), 3, fill=0)},
-        wrong_values={"length 6, longer than max_seq_len = 5": packed([6], (2,), 5)},
-        wrong_types={r"logits must have shape \[T, 2\]": packed([6], (3,), 6)},
-    ),
-    Spec(
-        jax_ops.kv_append,
-        append,
-        dtypes=("float32", "bfloat16"),
-        cases={
-            "several rows": appending([0, 4, 2], 6, 2, 2, 8),
-            "unaligned rows": appending([1, 0], 3, 1, 1, 7),
-            "many sequences": appending(MANY, 3, 1, 1, 2),
-            "no new rows": appending([3], 3, 0, 1, 4),
-        },
-        wrong_values={
-            "lengths holds 5, so 2 new rows pass the cache's capacity of 6": appending([0, 5], 6, 2, 1, 8),
-            "lengths must not be negative, got -1": appending([-1], 6, 2, 1, 8),
         },
     ),
 ]
