@@ -1,1 +1,1 @@
-"""Every module here that defines `rows()` is found by the runner. See ../README.md."""
+"""Every module under this folder that defines `rows()` is found by the runner. See ../README.md."""

@@ -51,7 +51,8 @@ class Address:
 
 def discover(torch: bool = True) -> list[Address]:
     addresses = []
-    for module in pkgutil.iter_modules(cases.__path__, f"{cases.__name__}."):
+    modules = pkgutil.walk_packages(cases.__path__, f"{cases.__name__}.")
+    for module in sorted(modules, key=lambda module: module.name.rpartition(".")[2]):  # whatever their folders
         if torch or not module.name.endswith("_torch"):
             try:
                 rows = getattr(importlib.import_module(module.name), "rows", list)()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks import op_table
-from benchmarks.cases import op_library
+from benchmarks.cases.ops import op_library
 from benchmarks.harness.rows import discover
 from tests.ops.test_contract import WITHOUT_TWIN, exported_ops
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.cases.encoder_torch import Pairs, layer_weights
+from benchmarks.cases.models.encoder_torch import Pairs, layer_weights
 from benchmarks.harness import Row, Timer, sizes
 from benchmarks.harness.sizes import FEW_NEW_TOKENS, GPT2, GPT2_VOCABULARY, MANY_NEW_TOKENS, PROMPT_TOKENS
 from benchmarks.harness.timing import Run

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.cases.attention_shapes import Shape, cases
+from benchmarks.cases.ops.attention_shapes import Shape, cases
 from benchmarks.harness import Row, Timer
 from benchmarks.harness.torch_side import offsets, op_timer, rand
 

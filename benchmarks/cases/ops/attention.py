@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
-from benchmarks.cases.attention_shapes import Shape, cases
+from benchmarks.cases.ops.attention_shapes import Shape, cases
 from benchmarks.harness import Row, Timer, sized
 from benchmarks.harness.jax_side import offsets, op_timer, rand
 

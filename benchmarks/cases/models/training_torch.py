@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.cases.encoder_torch import after_attention, layer_weights, packed_encoder
+from benchmarks.cases.models.encoder_torch import after_attention, layer_weights, packed_encoder
 from benchmarks.harness import ENCODERS, TEXTS, Encoder, Row, Timer, Workload
 from benchmarks.harness.torch_side import call_timer, compiled, offsets, rand
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_ops
-from benchmarks.cases.encoder import random_bert
+from benchmarks.cases.models.encoder import random_bert
 from benchmarks.cases.stock_jax import layer_weights, padded_encoder
 from benchmarks.harness import ENCODERS, TEXTS, Encoder, Row, Timer, Workload
 from benchmarks.harness.jax_side import call_timer, offsets, op_timer, rand

@@ -1,0 +1,1 @@
+"""The cases that time a model: encoding, generation and training."""

@@ -1,0 +1,1 @@
+"""The cases that time one op."""
