@@ -102,9 +102,10 @@ struct Epilogue {
     for (float& value : squares) value = Sum<4>(value);
 
     const int quad = threadIdx.x % 32 / 4, peer = threadIdx.x % 4;
-    if (threadIdx.x % 32 == 0) statistics.arrived.ArriveExpecting(p.abreast * sizeof(statistics.from[0]));
+    if (threadIdx.x % 32 == 0)
+      statistics.arrived.ArriveExpecting(p.cluster_columns * sizeof(statistics.from[0]));
 #pragma unroll
-    for (int slab = 0; slab < S::kSlabs && peer < p.abreast; ++slab) {
+    for (int slab = 0; slab < S::kSlabs && peer < p.cluster_columns; ++slab) {
       const float4 own{mean[2 * slab], squares[2 * slab], mean[2 * slab + 1], squares[2 * slab + 1]};
       Send(peer, &statistics.from[ClusterRank()][slab][quad], own, statistics.arrived);
     }
@@ -114,8 +115,8 @@ struct Epilogue {
     float scale[kOwnRows], shift[kOwnRows];
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
-      const float2 part =
-          reinterpret_cast<const float2*>(&statistics.from[peer & (p.abreast - 1)][row / 2][quad])[row % 2];
+      const float2 part = reinterpret_cast<const float2*>(
+          &statistics.from[peer & (p.cluster_columns - 1)][row / 2][quad])[row % 2];
       const float whole_mean = Sum<4>(part.x) / 4, apart = part.x - whole_mean;
       scale[row] = rsqrtf(Sum<4>(part.y * (1.f / S::kColumns) + apart * apart) / 4 + p.epsilon);
       shift[row] = (mean[row] - whole_mean) * scale[row];

@@ -4,9 +4,9 @@
 // epilogue. They never touch global memory: one thread loads the operands, and a warp for each strip of the
 // tile brings in the residual and takes out the result.
 //
-// The blocks of a cluster share their loads by multicast. Without a norm they lie above each other and share
-// the weights. With one they lie side by side, share the input, and exchange the statistics of their parts of
-// each row.
+// The blocks of a cluster share their loads by multicast. Without a norm a cluster is a column of blocks,
+// which share the weights. With one it is a row of blocks, which share the input, and exchange the statistics
+// of their parts of each row.
 #include "gemm/epilogue_sm90.cuh"
 
 namespace jax_ops {
@@ -18,8 +18,8 @@ constexpr int kWeightWarp = 11;  // for small tiles, whose one strip leaves it f
 template <bool kInput, bool kWeight, class S, class T>
 __device__ void LoadOperands(Shared<S>& shared, const Params<T>& p) {
   if (kInput) AwaitPredecessor();
-  const int own_rows = (ClusterRank() & (p.abreast - 1)) * S::kRows / p.abreast;
-  const int own_columns = (ClusterRank() & (p.stacked - 1)) * S::kColumns / p.stacked;
+  const int own_rows = (ClusterRank() & (p.cluster_columns - 1)) * S::kRows / p.cluster_columns;
+  const int own_columns = (ClusterRank() & (p.cluster_rows - 1)) * S::kColumns / p.cluster_rows;
   typename Ring<S::kStages>::Cursor at;
   for (int tile = ClusterIndex(); tile < p.tiles; tile += ClusterCount()) {
     const Place place = PlaceOf<S>(p, tile);
@@ -29,16 +29,17 @@ __device__ void LoadOperands(Shared<S>& shared, const Params<T>& p) {
       shared.ring.AwaitEmpty(at);
       full.ArriveExpecting(kInput * sizeof(stage.input) + kWeight * sizeof(stage.weight));
       if (kInput)
-        LoadBox(stage.input[own_rows], p.input, full, int2{step * kDepth, place.row + own_rows}, p.abreast);
+        LoadBox(stage.input[own_rows], p.input, full, int2{step * kDepth, place.row + own_rows},
+                p.cluster_columns);
       if constexpr (kWeight && S::kGated) {
         // In a cluster of two, one block loads the gates for both, and the other the values.
-        for (int part = ClusterRank(); part < S::kParts; part += p.stacked) {
+        for (int part = ClusterRank(); part < S::kParts; part += p.cluster_rows) {
           LoadBox(stage.weight[part * S::kColumns], p.weight, full,
-                  int2{step * kDepth, part * p.columns + place.column}, p.stacked);
+                  int2{step * kDepth, part * p.columns + place.column}, p.cluster_rows);
         }
       } else if (kWeight) {
         LoadBox(stage.weight[own_columns], p.weight, full, int2{step * kDepth, place.column + own_columns},
-                p.stacked);
+                p.cluster_rows);
       }
     }
   }
@@ -186,21 +187,22 @@ __global__ void __launch_bounds__(3 * kWarpgroup, S::kIsSmall ? 2 : 1)
 }
 
 template <class S, class T, bool kNorm>
-void LaunchLinear(const Cuda& cuda, const Linear& op, int stacked, int abreast) {
+void LaunchLinear(const Cuda& cuda, const Linear& op, int cluster_rows, int cluster_columns) {
   const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1), depth = op.input.dim(-1);
   const auto kernel = HopperLinear<S, T, kNorm>;
-  Grid grid{stacked * abreast, 3 * kWarpgroup, sizeof(Shared<S>), stacked * abreast};
+  Grid grid{cluster_rows * cluster_columns, 3 * kWarpgroup, sizeof(Shared<S>),
+            cluster_rows * cluster_columns};
   const int clusters = ResidentClusters(cuda, kernel, grid);
-  const int tiles_across = CeilDiv(columns, S::kColumns * abreast),
-            tiles = CeilDiv(rows, S::kRows * stacked) * tiles_across;
+  const int tiles_across = CeilDiv(columns, S::kColumns * cluster_columns),
+            tiles = CeilDiv(rows, S::kRows * cluster_rows) * tiles_across;
   const int halved = S::kSlabs > 1 && tiles % clusters <= clusters / 2 ? tiles % clusters : 0;
   const auto strips_of = [&](const Tensor& tensor, int part = 0) {
     return TensorMap(tensor.as<T>() + part * columns,
                      {{columns, 1, S::kStripColumns}, {rows, tensor.dim(-1), kSlabRows}});
   };
-  const int weight_box = S::kGated ? S::kColumns : S::kColumns / stacked;
+  const int weight_box = S::kGated ? S::kColumns : S::kColumns / cluster_rows;
   Params<T> p{
-      .input = TensorMap(op.input.data, {{depth, 1, kDepth}, {rows, depth, S::kRows / abreast}}),
+      .input = TensorMap(op.input.data, {{depth, 1, kDepth}, {rows, depth, S::kRows / cluster_columns}}),
       .weight = TensorMap(op.weight.data, {{depth, 1, kDepth}, {op.weight.dim(0), depth, weight_box}}),
       .residual = op.residual ? strips_of(op.residual) : CUtensorMap{},
       .bias = op.bias.as<T>(),
@@ -212,8 +214,8 @@ void LaunchLinear(const Cuda& cuda, const Linear& op, int stacked, int abreast) 
       .out_count = op.pre_activation ? S::kParts + 1 : 1,
       .columns = static_cast<int>(columns),
       .steps = static_cast<int>(CeilDiv(depth, kDepth)),
-      .stacked = stacked,
-      .abreast = abreast,
+      .cluster_rows = cluster_rows,
+      .cluster_columns = cluster_columns,
       .tiles = tiles + halved,
       .whole_tiles = tiles - halved,
       .tiles_across = tiles_across,
@@ -237,7 +239,7 @@ void LaunchWithoutNorm(const Cuda& cuda, const Linear& op) {
 
 }  // namespace
 
-// `gemm_obstacle` in jax_ops/ops/linear/forward.py keeps other problems away.
+// `_unsupported` in jax_ops/ops/linear/forward.py keeps other problems away.
 void Run(const Cuda& cuda, const Linear& op) {
   Require(cuda.capability == 90, "this program was compiled for a Hopper GPU");
   const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1);

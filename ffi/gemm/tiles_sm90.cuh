@@ -39,15 +39,15 @@ struct Params {
   Activation activation;
   bool has_residual;
   int out_count;
-  int columns;           // of the result
-  int steps;             // along k
-  int stacked, abreast;  // a cluster's blocks along the rows and along the columns; one of the two is 1
+  int columns;                        // of the result
+  int steps;                          // along k
+  int cluster_rows, cluster_columns;  // in blocks; one of the two is 1
   // Counted in clusters. Tiles from `whole_tiles` on are halves, which shorten a last round that is mostly
   // idle.
   int tiles, whole_tiles, tiles_across;
   int last_tile;  // to count down from, or 0 to count up
 
-  __device__ int cluster() const { return stacked * abreast; }
+  __device__ int cluster() const { return cluster_rows * cluster_columns; }
 };
 
 struct Place {
@@ -59,10 +59,10 @@ template <class S, class T>
 __device__ Place PlaceOf(const Params<T>& p, int tile) {
   const int rank = ClusterRank(), half = max(tile - p.whole_tiles, 0);
   const unsigned whole = abs(p.last_tile - min(tile, p.whole_tiles) - half / 2);
-  return {
-      int(whole / p.tiles_across * p.stacked + (rank & (p.stacked - 1))) * S::kRows + half % 2 * kSlabRows,
-      int(whole % p.tiles_across * p.abreast + (rank & (p.abreast - 1))) * S::kColumns,
-      tile < p.whole_tiles ? S::kSlabs : 1};
+  return {int(whole / p.tiles_across * p.cluster_rows + (rank & (p.cluster_rows - 1))) * S::kRows +
+              half % 2 * kSlabRows,
+          int(whole % p.tiles_across * p.cluster_columns + (rank & (p.cluster_columns - 1))) * S::kColumns,
+          tile < p.whole_tiles ? S::kSlabs : 1};
 }
 
 // The residual comes in through a strip, and the result goes out through it. Both warpgroups use it, in turn.

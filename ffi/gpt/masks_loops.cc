@@ -31,15 +31,16 @@ JAX_OPS_HANDLER(mask_padding_tokens) {
   const int32_t *lengths = operands[1].as<int32_t>(), *max_length = operands[2].as<int32_t>();
   const int32_t *initial_step = operands[3].as<int32_t>(), *prompts = operands[4].as<int32_t>();
   bool* masked = call.result().as<bool>();
-  // Only the device knows how much padding a row has, so a fixed team strides over it.
-  const int64_t memory = call.result().dim(-1), team = std::is_same_v<Device, Cpu> ? 1 : 256;
-  ForEach(device, operands[1].size() * team, [=] HOST_DEVICE(int64_t i) {
-    const int64_t row = i / team, limit = *max_length;
+  // Only the device knows how much padding a row has, so a fixed number of threads stride over it.
+  const int64_t memory = call.result().dim(-1);
+  const int64_t threads_per_row = std::is_same_v<Device, Cpu> ? 1 : 256;
+  ForEach(device, operands[1].size() * threads_per_row, [=] HOST_DEVICE(int64_t i) {
+    const int64_t row = i / threads_per_row, limit = *max_length;
     const int64_t used =
         Clamp<int64_t>(lengths[row], 0, limit) + Clamp<int64_t>(prompts ? prompts[row] : 0, 0, limit);
     const int64_t count = Clamp(limit - used, 0, memory),
                   first = ((*initial_step + used) % memory + memory) % memory;
-    for (int64_t slot = first + i % team; slot < first + count; slot += team) {
+    for (int64_t slot = first + i % threads_per_row; slot < first + count; slot += threads_per_row) {
       masked[row * memory + (slot < memory ? slot : slot - memory)] = true;
     }
   });
