@@ -14,7 +14,7 @@ PAGE = Path(__file__).with_name("ops.md")
 # {heading: the modules of jax_ops.ops that it covers}
 FAMILIES = {
     "Layers": ["linear.forward", "norm", "rope", "ragged.pooling"],
-    "BERT": ["bert_norm", "ragged.logits"],
+    "BERT": ["add_norm", "embedding", "ragged.logits"],
     "Ragged batches": ["ragged.batch", "ragged.products", "ragged.arithmetic", "ragged.padding"],
     "Attention": [
         "attention.padded",

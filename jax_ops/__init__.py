@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from jax_ops._core.export import export_exemptions
+from jax_ops.ops.add_norm import bert_add_norm, ref_bert_add_norm
 from jax_ops.ops.attention import (
     Segments,
     dot_product_attention,
@@ -21,7 +22,7 @@ from jax_ops.ops.attention import (
 from jax_ops.ops.attention.alibi import alibi_slopes, ref_set_alibi_mask_value, set_alibi_mask_value
 from jax_ops.ops.attention.cache import kv_append, ref_kv_append
 from jax_ops.ops.attention.decode import decode_attention, ref_decode_attention
-from jax_ops.ops.bert_norm import bert_add_norm, bert_embedding, ref_bert_add_norm, ref_bert_embedding
+from jax_ops.ops.embedding import bert_embedding, ref_bert_embedding
 from jax_ops.ops.gpt.contexts import (
     compact_inputs,
     find_context_dups,

@@ -190,10 +190,13 @@ __global__ void __launch_bounds__(S::kConsumers + kWarpgroup, 1)
 }
 
 template <class T, class S>
-void Attend(const Cuda& cuda, const Attention& op) {
+void Attend(Cuda cuda, const Attention& op) {
   const WorkList work{
       Schedule(op.schedule), {op.heads, op.group}, op.variant.window, S::kOverlaps ? op.counter : nullptr};
-  if (work.counter) cuda.Fill(work.counter, 0, sizeof(int));
+  if (work.counter) {
+    cuda.Fill(work.counter, 0, sizeof(int));
+    cuda.chained = false;  // a launch can only be chained to a kernel
+  }
   const Maps maps{TileMap<typename S::Queries>(op.q, op.heads, op.layout.query_rows()),
                   TileMap<typename S::Keys>(op.k, op.heads / op.group, op.layout.key_rows()),
                   TileMap<typename S::Keys>(op.v, op.heads / op.group, op.layout.key_rows())};

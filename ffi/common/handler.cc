@@ -5,8 +5,10 @@
 #include <cstring>
 #include <limits>
 #include <memory>
+#include <unordered_map>
 
 #include "common/probe.h"
+#include "common/replay.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_ops {
@@ -101,8 +103,16 @@ void RestoreAliases(const Device& device, const Call& call, ffi::RemainingArgs o
   }
 }
 
+// Filled while the module loads, and only read afterwards.
+template <class Device>
+std::unordered_map<std::string_view, Body<Device>>& Bodies() {
+  static std::unordered_map<std::string_view, Body<Device>> bodies;
+  return bodies;
+}
+
 template <class Context, class Device, class MakeDevice>
 Bound BindWith(const char* name, Body<Device> body, MakeDevice make_device) {
+  Bodies<Device>()[name] = body;
   const auto run = [=](auto context, ffi::RemainingArgs operands, ffi::RemainingRets results,
                        ffi::Dictionary attributes) -> ffi::Error {
     try {
@@ -145,6 +155,24 @@ bool Call::flag(std::string_view name) const { return Attribute<bool>(attributes
 std::string_view Call::text(std::string_view name) const {
   return Attribute<std::string_view>(attributes, name);
 }
+
+std::span<const int64_t> Integers(const Call& call, std::string_view name) {
+  const auto values = Attribute<ffi::Span<const int64_t>>(call.attributes, name);
+  return {values.begin(), values.size()};
+}
+
+std::shared_ptr<const void> NestedAttributes(const Call& call, std::string_view name) {
+  return std::make_shared<ffi::Dictionary>(Attribute<ffi::Dictionary>(call.attributes, name));
+}
+
+template <class Device>
+Body<Device> BodyNamed(std::string_view name) {
+  const auto found = Bodies<Device>().find(name);
+  Require(found != Bodies<Device>().end(), "this build lacks one of the handlers");
+  return found->second;
+}
+template Body<Cpu> BodyNamed<Cpu>(std::string_view);
+template Body<Cuda> BodyNamed<Cuda>(std::string_view);
 
 Bound Bind(const char* name, Body<Cpu> body) {
   return BindWith<ffi::ThreadPool>(name, body, [](ffi::ThreadPool& pool) {

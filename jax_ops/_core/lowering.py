@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import Mesh
@@ -28,11 +29,10 @@ def register(primitive: Primitive, *, needs_devices: bool) -> None:
         prim_requires_devices_during_lowering.add(primitive)
 
 
-def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
-    gpu = gpus.common(_devices(ctx)) if platform == "cuda" else None
-    problem = dataclasses.replace(call.problem(ctx.avals_in), gpu=gpu)
-    function: Any = call.unfused if call.op.unfused else call.reference
-    if call.loops or _takes_kernel(call, problem, platform):
+def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, call: Call) -> Any:
+    problem = dataclasses.replace(call.problem(ctx.avals_in), gpu=target_gpu(ctx, platform))
+    function: Callable[..., list[jax.Array]] = call.unfused if call.op.unfused else call.reference
+    if call.loops or takes_kernel(call, problem, platform):
         function = (
             functools.partial(mapping.loop, call) if call.loops else functools.partial(_custom_call, call, platform)
         )
@@ -46,6 +46,10 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: C
     return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 
+def target_gpu(ctx: mlir.LoweringRuleContext, platform: str) -> gpus.Gpu | None:
+    return gpus.common(_devices(ctx)) if platform == "cuda" else None
+
+
 def _devices(ctx: mlir.LoweringRuleContext) -> Iterable[jax.Device]:
     """Those that the program is lowered for, if JAX tells."""
     context = ctx.module_context.axis_context
@@ -54,7 +58,7 @@ def _devices(ctx: mlir.LoweringRuleContext) -> Iterable[jax.Device]:
     return getattr(context, "device_assignment", None) or ()
 
 
-def _takes_kernel(call: Call, problem: Problem, platform: str) -> bool:
+def takes_kernel(call: Call, problem: Problem, platform: str) -> bool:
     obstacle = _obstacle(call, problem, platform)
     if call.implementation == "kernel":
         if obstacle:
@@ -86,32 +90,45 @@ def _custom_call(call: Call, platform: str, *arrays: jax.Array) -> list[jax.Arra
     if not any(math.prod(result.shape) for result in results):
         return [jnp.zeros(result.shape, result.dtype) for result in results]
 
+    workspace = op.workspace(problem, platform) if op.workspace else None
+    operands = [*call.operands(arrays), *op.prepare(platform, *call.operands(arrays), **call.attrs)]
+    return call_handler(op.name, results, operands, call.attrs, aliased_results(call, problem), workspace)
+
+
+def aliased_results(call: Call, problem: Problem) -> dict[int, int]:
+    """`Op.aliases` by position, as `{operand: result}`."""
+    op = call.op
     positions = {(slot.term, slot.member): position for position, slot in enumerate(problem.results)}
-    aliases = {
+    return {
         position: positions[op.signature.results[op.aliases[slot.term.name]], slot.member]
         for position, slot in enumerate(problem.operands)
         if slot.term.name in op.aliases
     }
-    workspace = op.workspace(problem, platform) if op.workspace else None
-    operands = [*call.operands(arrays), *op.prepare(platform, *call.operands(arrays), **call.attrs)]
-    return call_handler(op.name, results, operands, call.attrs, aliases, workspace)
+
+
+def without_none(attrs: Mapping[str, object]) -> dict[str, object]:
+    """XLA has no attribute for None."""
+    return {name: value for name, value in attrs.items() if value is not None}
 
 
 def call_handler(
     name: str,
-    results: list[jax.ShapeDtypeStruct],
-    operands: list[Any],
-    attrs: dict[str, Any],
+    results: Sequence[jax.ShapeDtypeStruct | ShapedArray],
+    operands: Sequence[jax.Array | Sequence[jax.Array | None] | None],
+    attrs: Mapping[str, object],
     aliases: dict[int, int] | None = None,
     workspace_bytes: int | None = None,
 ) -> list[jax.Array]:
     """The custom call in the form that `Decode` in ffi/common/handler.cc reads."""
-    given = "".join("01"[x is not None] for x in jax.tree.leaves(operands, is_leaf=lambda x: x is None))
+    slots = jax.tree.leaves(operands, is_leaf=lambda x: x is None)
     workspace = [] if workspace_bytes is None else [jax.ShapeDtypeStruct((max(1, workspace_bytes),), jnp.uint8)]
-    attrs = {name: value for name, value in attrs.items() if value is not None}
     sources = {result: operand for operand, result in (aliases or {}).items()}
-    attrs["aliased_operands"] = np.array([sources.get(i, -1) for i in range(len(results))], np.int32)
-    handler = jax.ffi.ffi_call(extension.target(name), results + workspace, input_output_aliases=aliases)
-    return list(handler(*jax.tree.leaves(operands), given=given, has_workspace=bool(workspace), **attrs))[
-        : len(results)
-    ]
+    handler = jax.ffi.ffi_call(extension.target(name), [*results, *workspace], input_output_aliases=aliases)
+    arrays = handler(
+        *jax.tree.leaves(operands),
+        given="".join("0" if x is None else "1" for x in slots),
+        has_workspace=bool(workspace),
+        aliased_operands=np.array([sources.get(i, -1) for i in range(len(results))], np.int32),
+        **without_none(attrs),
+    )
+    return list(arrays[: len(results)])

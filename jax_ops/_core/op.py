@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
@@ -15,6 +15,21 @@ from jax_ops._core.arguments import as_operand, as_static
 from jax_ops._core.call import Call, Implementation
 from jax_ops._core.signature import Problem, Signature
 from jax_ops._core.values import Fault
+
+
+class Chainable(NamedTuple):
+    """Declares that every CUDA kernel of an op waits for its predecessor; see `AwaitPredecessor` in launch.cuh.
+
+    Attributes:
+        awaited: The operands that the kernels read only after the wait. No other may come from within a run.
+        overwrites: An operand over which the first result may be written, though the handler needs no such alias.
+        prefetches: An operand that the handler of the call before fetches into the cache, if its op names one too.
+            That handler gets it as a last operand.
+    """
+
+    awaited: Sequence[str]
+    overwrites: str | None = None
+    prefetches: str | None = None
 
 
 class Op:
@@ -35,6 +50,7 @@ class Op:
             the reference, and they give the derivative unless `define_vjp` does.
         prepare: Makes further operands for the handler, from the platform, the operands and the attributes. XLA
             computes equal ones once, however many calls need them.
+        chainable: Lets `chain` merge the op's kernels with their neighbours.
         label: The public op to name in errors, where that is not `name`.
     """
 
@@ -53,6 +69,7 @@ class Op:
         prefer_reference: Callable[[Problem, str], bool] = lambda problem, platform: False,
         unfused: Callable[..., Any] | None = None,
         prepare: Callable[..., Sequence[jax.Array | None]] = lambda platform, *operands, **attrs: (),
+        chainable: Chainable | None = None,
         label: str | None = None,
     ) -> None:
         self.name, self.label, self.reference = name, label or name, reference
@@ -60,7 +77,7 @@ class Op:
         self.independent = [entry.split() for entry in independent]
         self.aliases, self.check, self.faults, self.workspace = aliases or {}, check, faults, workspace
         self.unsupported, self.prefer_reference = unsupported, prefer_reference
-        self.unfused, self.prepare = unfused, prepare
+        self.unfused, self.prepare, self.chainable = unfused, prepare, chainable
         self.vjp: derivatives.Vjp | None = None
 
         # Dividing a call over Auto axes takes the devices, but JAX will not lower a primitive that asks for them on an

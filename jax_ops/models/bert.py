@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_ops._core import Implementation
+from jax_ops._core import Implementation, chain
 from jax_ops._core.arguments import as_index
 from jax_ops.checkpoint.files import MODULES
 from jax_ops.checkpoint.reading import Checkpoint, Source, as_dtype
@@ -19,7 +19,6 @@ from jax_ops.models.bert_checkpoint import Heads
 from jax_ops.models.bert_config import BertConfig
 from jax_ops.models.bert_layers import Classifier, Dense, Embeddings, Initializer, Layer, dropout, split_key
 from jax_ops.models.padded import call_packed
-from jax_ops.ops.layers import bert_layers
 from jax_ops.ops.ragged.batch import Ragged, take_rows
 
 
@@ -233,17 +232,13 @@ class Bert(nnx.Module):
             for layer, key in zip(self.layers, split_key(dropout_key, len(self.layers)), strict=True):
                 hidden = layer.with_dropout(hidden, key, implementation)
             return hidden
-        values = bert_layers(
-            hidden.values,
-            hidden.offsets,
-            [layer.operands(hidden.values.dtype) for layer in self.layers],
-            heads=config.num_heads,
-            max_seq_len=hidden.max_len,
-            activation=config.activation,
-            epsilon=config.epsilon,
-            implementation=implementation,
-        )
-        return Ragged(values, hidden.offsets, hidden.max_len)
+
+        def run(hidden: Ragged) -> jax.Array:
+            for layer in self.layers:
+                hidden = layer(hidden, implementation)
+            return hidden.values
+
+        return Ragged(chain(run)(hidden), hidden.offsets, hidden.max_len)
 
     def run_layers(
         self, hidden: Ragged, *, dropout_key: jax.Array | None = None, implementation: Implementation = None

@@ -9,11 +9,11 @@ from flax import nnx
 
 from jax_ops._core import Implementation
 from jax_ops.models.bert_config import BertConfig
+from jax_ops.ops.add_norm import bert_add_norm
 from jax_ops.ops.attention import varlen_attention_qkv
 from jax_ops.ops.attention.variant import dropout_keeps
-from jax_ops.ops.bert_norm import bert_add_norm, bert_embedding
-from jax_ops.ops.layers import LayerWeights
-from jax_ops.ops.linear.forward import linear
+from jax_ops.ops.embedding import bert_embedding
+from jax_ops.ops.linear.forward import linear, linear_add_norm
 from jax_ops.ops.ragged.batch import Ragged
 
 
@@ -94,15 +94,19 @@ class Layer(nnx.Module):
         self.up = Dense(size, config.intermediate_size, new)
         self.down, self.down_norm = Dense(config.intermediate_size, size, new), Norm(size, new)
 
-    def operands(self, dtype: Any) -> LayerWeights:
-        return LayerWeights._make(
-            self.qkv.operands(dtype)
-            + self.attention_out.operands(dtype)
-            + self.attention_norm.operands()
-            + self.up.operands(dtype)
-            + self.down.operands(dtype)
-            + self.down_norm.operands()
-        )
+    def __call__(self, hidden: Ragged, implementation: Implementation) -> Ragged:
+        config, x = self.config, hidden.values
+
+        def add_norm(dense: Dense, norm: Norm, input: jax.Array, residual: jax.Array) -> jax.Array:
+            operands = (input, *dense.operands(x.dtype), residual, *norm.operands())
+            return linear_add_norm(*operands, config.epsilon, implementation=implementation)
+
+        heads = (3 * config.num_heads, config.hidden_size // config.num_heads)
+        qkv = self.qkv(x, None, implementation).reshape(len(x), *heads)
+        attended = varlen_attention_qkv(qkv, hidden.offsets, max_seq_len=hidden.max_len, implementation=implementation)
+        x = add_norm(self.attention_out, self.attention_norm, attended.reshape(x.shape), x)
+        x = add_norm(self.down, self.down_norm, self.up(x, config.activation, implementation), x)
+        return Ragged(x, hidden.offsets, hidden.max_len)
 
     def with_dropout(self, hidden: Ragged, key: jax.Array, implementation: Implementation) -> Ragged:
         """Op by op, because dropout stands between each projection and its norm."""

@@ -1,20 +1,26 @@
 """The parts of a decoder. Each computes in the type of its input, whatever type its weights have."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_ops._core import Implementation
+from jax_ops._core import Implementation, chain
 from jax_ops.models.bert_layers import Initializer
 from jax_ops.models.decoder_config import DecoderConfig
 from jax_ops.ops.attention.alibi import alibi_slopes
+from jax_ops.ops.attention.decode import step_attention
 from jax_ops.ops.linear.reference import sums_per_output
 from jax_ops.ops.linear.step import step_linear
 from jax_ops.ops.norm import normalize
 from jax_ops.ops.ragged.batch import take_rows
-from jax_ops.ops.step_layers import Attend, Cache, LayerWeights, run_layers, step_layers
+
+Cache = tuple[jax.Array, jax.Array]  # one layer's keys and values
+# From a layer's fused projection [T, H + 2G, D] and its cache, to the context [T, H, D] and the new cache.
+Attend = Callable[[jax.Array, Any], tuple[jax.Array, Any]]
 
 
 def rotation(config: DecoderConfig, positions: jax.Array) -> jax.Array | None:
@@ -62,9 +68,6 @@ class Layer(nnx.Module):
         self.up = Affine(new.normal(sums_per_output(config.activation) * wide, size), config.mlp_bias, new)
         self.down = Affine(new.normal(size, wide), config.mlp_bias, new)
 
-    def operands(self, dtype: Any) -> LayerWeights:
-        return LayerWeights(*(getattr(self, part).operands(dtype) for part in LayerWeights._fields))
-
 
 class Network(nnx.Module):
     """A decoder's weights, and the stages that the ways to run it share."""
@@ -92,21 +95,37 @@ class Network(nnx.Module):
     def _layers(
         self, x: jax.Array, attend: Attend, caches: list[Any], implementation: Implementation
     ) -> tuple[jax.Array, list[Any]]:
-        layers, how = self._layer_arguments(implementation)
-        return run_layers(x, layers, attend, caches, head_size=self.config.head_size, **how)
+        config, new_caches = self.config, []
+        project = functools.partial(step_linear, epsilon=config.epsilon, implementation=implementation)
+
+        def after(norm: Norm) -> dict[str, Any]:
+            weight, bias = norm.operands(self.dtype)
+            return {"norm": config.norm, "norm_weight": weight, "norm_bias": bias}
+
+        for layer, cache in zip(self.layers, caches, strict=True):
+            qkv = project(x, *layer.qkv.operands(self.dtype), **after(layer.attention_norm))
+            context, cache = attend(qkv.reshape(len(x), qkv.shape[1] // config.head_size, config.head_size), cache)
+            x = project(jax.lax.collapse(context, 1), *layer.attention_out.operands(self.dtype), residual=x)
+            wide = project(x, *layer.up.operands(self.dtype), **after(layer.mlp_norm), activation=config.activation)
+            x = project(wide, *layer.down.operands(self.dtype), residual=x)
+            new_caches.append(cache)
+        return x, new_caches
 
     def _step(
         self, tokens: jax.Array, lengths: jax.Array, caches: list[Cache], implementation: Implementation
     ) -> tuple[jax.Array, list[Cache]]:
         """The logits after one more token a row, which `lengths` counts, and the caches with it."""
-        layers, how = self._layer_arguments(implementation)
         x, turn = self._embed(tokens, lengths - 1), rotation(self.config, lengths - 1)
-        x, caches = step_layers(x, layers, caches, lengths, alibi_slopes=slopes(self.config), rotation=turn, **how)
-        return self._logits(x, implementation), caches
+        alibi = slopes(self.config)
 
-    def _layer_arguments(self, implementation: Implementation) -> tuple[list[LayerWeights], dict[str, Any]]:
-        how = {"norm": self.config.norm, "epsilon": self.config.epsilon, "activation": self.config.activation}
-        return [layer.operands(self.dtype) for layer in self.layers], how | {"implementation": implementation}
+        def attend(qkv: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+            context, keys, values = step_attention(
+                qkv, *cache, lengths, alibi_slopes=alibi, rotation=turn, implementation=implementation
+            )
+            return context, (keys, values)
+
+        x, caches = chain(self._layers)(x, attend, caches, implementation)
+        return self._logits(x, implementation), caches
 
     def _logits(self, x: jax.Array, implementation: Implementation, *, normed: bool = False) -> jax.Array:
         matrix = (self.tokens if self.output is None else self.output)[...].astype(x.dtype)

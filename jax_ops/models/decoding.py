@@ -9,14 +9,13 @@ import jax.numpy as jnp
 
 from jax_ops._core import Implementation
 from jax_ops.engine.search import Progress, Prompts, Search
-from jax_ops.models.decoder_layers import Network, rotation, slopes
+from jax_ops.models.decoder_layers import Cache, Network, rotation, slopes
 from jax_ops.ops.attention import varlen_attention
 from jax_ops.ops.attention.cache import kv_append
 from jax_ops.ops.attention.decode import rotate
 from jax_ops.ops.gpt.contexts import find_context_dups, uncompact_outputs
 from jax_ops.ops.ragged.batch import locate_rows, take_rows
 from jax_ops.ops.ragged.padding import jagged_to_padded_dense, padded_dense_to_jagged
-from jax_ops.ops.step_layers import Cache
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Literal, overload
 import jax
 import jax.numpy as jnp
 
-from jax_ops._core import Implementation, Op, Problem, twin
+from jax_ops._core import Chainable, Implementation, Op, Problem, twin
 from jax_ops._core.arguments import as_real
 
 NormKind = Literal["layer", "rms"]  # a layer norm subtracts the mean, with or without a bias
@@ -31,7 +31,7 @@ def column_sums_workspace(problem: Problem, platform: str) -> int:
     return min(math.prod(rows.shape[:-1]), 512) * 4 * math.prod(sums.shape)
 
 
-def _unrounded_sum(input: jax.Array, residual: jax.Array | None) -> jax.Array:
+def unrounded_sum(input: jax.Array, residual: jax.Array | None) -> jax.Array:
     wide = input.astype(jnp.float32)
     return wide if residual is None else wide + residual.astype(jnp.float32)
 
@@ -45,7 +45,7 @@ def _norm(
     epsilon: float,
     kind: NormKind,
 ) -> jax.Array | NormAndSum:
-    total = _unrounded_sum(input, residual)
+    total = unrounded_sum(input, residual)
     out = normalize(total, weight, bias, epsilon, kind).astype(input.dtype)
     return out if residual is None else (out, total.astype(input.dtype))
 
@@ -62,14 +62,15 @@ def _norm_gradients(
 ) -> tuple[jax.Array, jax.Array]:
     weight = weight.astype(jnp.float32)
     norm = functools.partial(normalize, epsilon=epsilon, kind=kind)
-    _, pull_back = jax.vjp(norm, _unrounded_sum(input, residual), weight, jnp.zeros_like(weight))
+    _, pull_back = jax.vjp(norm, unrounded_sum(input, residual), weight, jnp.zeros_like(weight))
     d_sum, d_weight, d_bias = pull_back(cotangent.astype(jnp.float32))
-    return _unrounded_sum(d_sum, sum_cotangent).astype(input.dtype), jnp.stack([d_weight, d_bias])
+    return unrounded_sum(d_sum, sum_cotangent).astype(input.dtype), jnp.stack([d_weight, d_bias])
 
 
 _OPERANDS = "input: Float[... E], residual: Float[... E]?, weight: Weight[E]"
-_NORM = Op("norm", f"{_OPERANDS}, bias: Weight[E]? -> Float[... E]", _norm, independent=["..."])
-_NORM_AND_SUM = Op("norm", f"{_OPERANDS}, bias: Weight[E]? -> Float[... E], Float[... E]", _norm, independent=["..."])
+_forward_op = functools.partial(Op, "norm", independent=["..."], chainable=Chainable(awaited=["input", "residual"]))
+_NORM = _forward_op(f"{_OPERANDS}, bias: Weight[E]? -> Float[... E]", _norm)
+_NORM_AND_SUM = _forward_op(f"{_OPERANDS}, bias: Weight[E]? -> Float[... E], Float[... E]", _norm)
 # Gives the gradient of each term, and those of the weight and the bias.
 _NORM_BACKWARD = Op(
     "norm_backward",

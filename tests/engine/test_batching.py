@@ -84,7 +84,7 @@ def test_the_program_holds_our_kernels_and_nothing_padded(platform):
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     calls = " ".join(re.findall(r"custom_call @jax_ops_(\w+)", text))
     chained = platform == "cuda" and gpus.common().capability == 90
-    layers = ["bert_layers"] if chained else ["varlen_attention_qkv", "add_norm"]
+    layers = ["chain"] if chained else ["varlen_attention_qkv", "add_norm"]
     assert all(name in calls for name in ("bert_embedding", *layers, "nested_pool")), calls
     assert "tensor<500x64xbf16>" in text
     assert not re.search(r"[<x](41|1517)x", text)  # the longest length, alone or times the sequences

@@ -61,7 +61,7 @@ def test_equal_prompts_are_prefilled_once(monkeypatch):
 
 @pytest.mark.parametrize(
     "dtype, handler",
-    [("float32", "step_attention"), pytest.param("bfloat16", "step_layers", marks=pytest.mark.gpu)],
+    [("float32", "step_attention"), pytest.param("bfloat16", "chain", marks=pytest.mark.gpu)],
 )
 def test_a_greedy_step_runs_our_kernels_and_copies_no_cache(calls, dtype, handler):
     Llama.from_pretrained(FOLDER / "llama", dtype=dtype).generate(column("llama", "ids"), NEW_TOKENS)

@@ -79,7 +79,6 @@ class Spec:
     # Whether a kernel serves these arrays on a platform ("cpu" or "cuda"); if not, "kernel" must raise.
     has_kernel: Callable[[str, list], bool] = lambda platform, arrays: True
     unread: tuple[int, ...] = ()  # the positions of arrays whose values do not enter the result
-    rounds_between_steps: bool = False  # for a chain of layers, whose results are 16-bit between them
     tolerance: float = 2e-6  # for float32, relative to the largest expected value
 
     @property

@@ -81,9 +81,6 @@ def test_equals_oracle(spec, case, dtype):
     twin_tolerance = spec.tolerance if dtype == "float32" else 2 * float(jnp.finfo(dtype).eps)
     plain = twin(*args.arrays)
     assert_close(plain, expected, twin_tolerance)
-    if spec.rounds_between_steps:
-        plain = jax.jit(twin, compiler_options=EVERY_ROUNDING)(*args.arrays)
-        assert_close(plain, expected, twin_tolerance)
 
     kernel = jax.jit(bound(spec, args, "kernel"))
     if not spec.has_kernel(PLATFORM, args.arrays):

@@ -9,9 +9,7 @@ import pytest
 
 import jax_ops
 from jax_ops import Ragged
-from jax_ops.ops.layers import bert_layers
 from tests.ops.attention.attention_oracle import attention_oracle
-from tests.ops.cases import layers
 from tests.ops.spec import Draw, offsets
 from tests.ops.test_contract import assert_close
 
@@ -105,19 +103,6 @@ def test_fused_projection():
     results, expected = (derivatives(functools.partial(attend, max_seq_len=n), (QKV,)) for n in (4, ENOUGH))
     for kind in expected:
         assert_right_or_nan(results[kind], expected[kind], [long_rows(QKV, LENGTHS)])
-
-
-@pytest.mark.parametrize("implementation", [None, "reference"])
-def test_encoder_layers(implementation):
-    x, cuts, *weights = layers.stack(LENGTHS, 1, 8, 1, 8)(Draw("float32", "layers")).arrays
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def pushed(bound):
-        how = {"heads": 1, "activation": "gelu", "epsilon": 1e-12, "implementation": implementation}
-        run = functools.partial(bert_layers, offsets=cuts, layers=[weights], max_seq_len=bound, **how)
-        return jax.jvp(run, [x], [x[::-1]])
-
-    assert_right_or_nan(pushed(4), pushed(ENOUGH), [long_rows(x, LENGTHS)] * 2)
 
 
 def test_nested_arithmetic_needs_no_bound():

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._core import Fault, Implementation, Op, Problem, twin
+from jax_ops._core import Chainable, Fault, Implementation, Op, Problem, twin
 from jax_ops._core.values import lengths_outside
 from jax_ops.ops.attention.cache import append_rows
 from jax_ops.ops.attention.form import VariantAttrs
 from jax_ops.ops.attention.reference import contract
 from jax_ops.ops.attention.variant import (
     TABLE_TERMS,
-    UNBOUNDED,
     Tables,
     Variant,
     WindowSize,
@@ -59,15 +58,15 @@ def _faults(
     yield lengths_outside("lengths", lengths, "the cache's capacity", k.shape[1])
 
 
-def split_records_bytes(problem: Problem, platform: str) -> int:
+def _split_records_bytes(problem: Problem, platform: str) -> int:
     """A float32 record for each head and split. The kernel makes as many splits as there is room for."""
     pairs = max(1, problem["B"] * problem["G"])
-    keys = min(problem["S"], problem.scope.get("left", UNBOUNDED) + 1)
+    keys = min(problem["S"], problem["left"] + 1)
     splits = min(-(-keys // _SHORTEST_SPLIT), _MOST_SPLITS, _MOST_BLOCKS // pairs)
     return 4 * problem["B"] * problem["H"] * splits * (problem["D"] + 2) if platform == "cuda" and splits > 1 else 0
 
 
-def head_size_obstacle(problem: Problem, platform: str) -> str | None:
+def _head_size_obstacle(problem: Problem, platform: str) -> str | None:
     too_large = platform == "cuda" and problem["D"] > _LARGEST_CUDA_HEAD
     return f"head size {problem['D']} is over {_LARGEST_CUDA_HEAD}" if too_large else None
 
@@ -80,8 +79,8 @@ _DECODE_ATTENTION = Op(
     independent=["B", "H G"],
     check=lambda problem: check_head_groups("decode_attention", problem["H"], problem["G"]),
     faults=_faults,
-    workspace=split_records_bytes,
-    unsupported=head_size_obstacle,
+    workspace=_split_records_bytes,
+    unsupported=_head_size_obstacle,
 )
 
 
@@ -134,7 +133,8 @@ def rotate(qkv: jax.Array, rotation: jax.Array | None, kv_heads: int) -> jax.Arr
     """RoPE on the queries and keys of `qkv[T, H + 2G, D]`, by the cosines and sines in `rotation[T, 2, D / 2]`."""
     if rotation is None:
         return qkv
-    (low, high), (cos, sin) = jnp.split(qkv.astype(jnp.float32), 2, axis=-1), jnp.split(rotation, 2, axis=1)
+    low, high = jnp.split(qkv.astype(jnp.float32), 2, axis=-1)
+    cos, sin = jnp.split(rotation, 2, axis=1)
     turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(qkv.dtype)
     return jnp.where(jnp.arange(qkv.shape[1])[:, None] < qkv.shape[1] - kv_heads, turned, qkv)
 
@@ -167,8 +167,9 @@ _STEP_ATTENTION = Op(
     aliases={"k_cache": 1, "v_cache": 2},
     check=lambda problem: check_head_groups("step_attention", problem["H"], problem["G"]),
     faults=_faults,
-    workspace=split_records_bytes,
-    unsupported=head_size_obstacle,
+    workspace=_split_records_bytes,
+    unsupported=_head_size_obstacle,
+    chainable=Chainable(awaited=["qkv"]),
 )
 
 

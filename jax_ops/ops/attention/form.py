@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import jax
 
@@ -76,14 +76,21 @@ class Form:
         return Operands(operands[:layout_start], operands[layout_start:layout_end], tables, seeds, rest)
 
     def reference(
-        self, *operands: Operand, scale: float, softcap: float, left: int, right: int, dropout_rate: float, **own: Any
+        self,
+        *operands: Operand,
+        scale: float,
+        softcap: float,
+        left: int,
+        right: int,
+        dropout_rate: float,
+        **own: int | Operand,
     ) -> tuple[jax.Array, jax.Array]:
         """The twin, called as the ops are."""
         projections, layout, tables, seeds, _ = self.split(operands)
         variant = Variant(tables, seeds, scale, softcap, left, right, dropout_rate)
         return self.twin(*projections, *layout, variant, **own)
 
-    def work_list(self, platform: str, operands: Sequence[Operand], attrs: Mapping[str, Any], by_key: bool) -> Operand:
+    def work_list(self, platform: str, operands: Sequence[Operand], attrs: Mapping[str, int], by_key: bool) -> Operand:
         if platform != "cuda":
             return None
         projections, layout, *_ = self.split(operands)

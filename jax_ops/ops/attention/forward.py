@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 
-from jax_ops._core import Fault, Implementation, Op
+from jax_ops._core import Chainable, Fault, Implementation, Op
 from jax_ops._core.arguments import as_static
 from jax_ops.ops.attention.backward import Backward
 from jax_ops.ops.attention.form import COUNTER_BYTES, Form, Operand, empty_heads_obstacle
@@ -27,6 +26,7 @@ class Attention:
             faults=faults,
             workspace=lambda problem, platform: COUNTER_BYTES if platform == "cuda" else 0,
             prepare=lambda platform, *operands, **attrs: [form.work_list(platform, operands, attrs, by_key=False)],
+            chainable=Chainable(awaited=list(form.projections)),
         )
         signature = f"{form.operand_terms} -> {form.out_term}"
         self._plain = forward_op(form.name, signature, lambda *operands, **attrs: form.reference(*operands, **attrs)[0])
@@ -48,10 +48,14 @@ class Attention:
         operands = *arrays, *variant.tables, variant.dropout_seeds
         return op(*operands, implementation=implementation, **variant.attrs, **own)
 
-    def _saving_both(self, *operands: Operand, **attrs: Any) -> tuple[WithLse, WithLse]:
-        results = self._with_lse(*operands, **attrs)
+    def _saving_both(
+        self, *operands: Operand, implementation: Implementation, **attrs: float
+    ) -> tuple[WithLse, WithLse]:
+        results = self._with_lse(*operands, implementation=implementation, **attrs)
         return results, results
 
-    def _plain_saving_both(self, *operands: Operand, **attrs: Any) -> tuple[jax.Array, WithLse]:
-        results = self._with_lse(*operands, **attrs)
+    def _plain_saving_both(
+        self, *operands: Operand, implementation: Implementation, **attrs: float
+    ) -> tuple[jax.Array, WithLse]:
+        results = self._with_lse(*operands, implementation=implementation, **attrs)
         return results[0], results

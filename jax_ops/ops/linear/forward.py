@@ -2,22 +2,16 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_ops._core import Implementation, Op, Problem, twin
+from jax_ops._core import Chainable, Implementation, Op, Problem, twin
 from jax_ops._core.gpus import HOPPER
-from jax_ops.ops.bert_norm import bert_add_norm
+from jax_ops.ops.add_norm import bert_add_norm
 from jax_ops.ops.linear.backward import linear_add_norm_backward, linear_backward, linear_residual_backward
-from jax_ops.ops.linear.reference import ACTIVATIONS, matmul_precision, sums_per_output
+from jax_ops.ops.linear.reference import ACTIVATIONS, matmul_precision, sums_per_output, unrounded_sums
 from jax_ops.ops.norm import normalize
-
-
-def _sums(input: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
-    sums = jnp.einsum("...k,nk->...n", input, weight, precision=matmul_precision(), preferred_element_type=jnp.float32)
-    return sums if bias is None else sums + bias
 
 
 def _rounded_product(input: jax.Array, weight: jax.Array) -> jax.Array:
@@ -26,13 +20,13 @@ def _rounded_product(input: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _linear(input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str, parts: int) -> jax.Array:
-    return ACTIVATIONS[activation](_sums(input, weight, bias)).astype(input.dtype)
+    return ACTIVATIONS[activation](unrounded_sums(input, weight, bias)).astype(input.dtype)
 
 
 def _linear_with_pre_activation(
     input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, activation: str, parts: int
 ) -> tuple[jax.Array, jax.Array]:
-    sums = _sums(input, weight, bias)
+    sums = unrounded_sums(input, weight, bias)
     return ACTIVATIONS[activation](sums).astype(input.dtype), sums.astype(input.dtype)
 
 
@@ -58,38 +52,55 @@ def _dot_then_both_results(
     return out, product if bias is None else product + bias
 
 
-def _linear_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *norm: Any, epsilon: float) -> jax.Array:
-    return normalize(_sums(input, weight, bias) + residual, norm[0], norm[1], epsilon, "layer").astype(input.dtype)
+def _linear_add_norm(
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    residual: jax.Array,
+    ln_weight: jax.Array,
+    ln_bias: jax.Array,
+    *,
+    epsilon: float,
+) -> jax.Array:
+    sums = unrounded_sums(input, weight, bias) + residual
+    return normalize(sums, ln_weight, ln_bias, epsilon, "layer").astype(input.dtype)
 
 
-def _linear_then_add_norm(input: Any, weight: Any, bias: Any, residual: Any, *norm: Any, epsilon: float) -> jax.Array:
-    return bert_add_norm(linear(input, weight, bias), residual, norm[0], norm[1], epsilon)
+def _linear_then_add_norm(
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    residual: jax.Array,
+    ln_weight: jax.Array,
+    ln_bias: jax.Array,
+    *,
+    epsilon: float,
+) -> jax.Array:
+    return bert_add_norm(linear(input, weight, bias), residual, ln_weight, ln_bias, epsilon)
 
 
 _NORM_WIDTHS = (384, 768)  # rows that fill a cluster of the CUDA GEMM
 
 
-def gemm_obstacle(problem: Problem, n: int, k: int) -> str | None:
-    """Why the CUDA GEMM cannot multiply by a weight `[n, k]`, if it cannot."""
-    if not problem.gpu or problem.gpu.capability != HOPPER or problem["Float"] == jnp.float32:
-        return "the CUDA GEMM is for float16 and bfloat16 on Hopper"
-    if n % 32 or k % 8 or not k:
-        return f"the CUDA GEMM needs n to be a multiple of 32 and k of 8, got n = {n} and k = {k}"
-    return None
-
-
-def dot_is_faster(n: int, k: int) -> bool:
+def _dot_is_faster(problem: Problem, platform: str) -> bool:
     """The CUDA GEMM reads the weights again for each band of rows, so they must fit the L2 cache."""
-    return n * k > 8 << 20
+    return platform == "cuda" and problem["n"] * problem["k"] > 8 << 20
 
 
-def fuses_norm(rows: int, n: int) -> bool:
+def _separate_norm_is_faster(problem: Problem, platform: str) -> bool:
     """The fused norm comes only with large tiles, which a few rows cannot spread over the GPU."""
-    return n in _NORM_WIDTHS and rows * n >= 1 << 20
+    return platform == "cuda" and math.prod(problem["..."]) * problem["n"] < 1 << 20
 
 
 def _unsupported(problem: Problem, platform: str) -> str | None:
-    return gemm_obstacle(problem, problem["n"], problem["k"]) if platform == "cuda" else None
+    if platform != "cuda":
+        return None
+    if not problem.gpu or problem.gpu.capability != HOPPER or problem["Float"] == jnp.float32:
+        return "the CUDA GEMM is for float16 and bfloat16 on Hopper"
+    n, k = problem["n"], problem["k"]
+    if n % 32 or k % 8 or not k:
+        return f"the CUDA GEMM needs n to be a multiple of 32 and k of 8, got n = {n} and k = {k}"
+    return None
 
 
 def _norm_unsupported(problem: Problem, platform: str) -> str | None:
@@ -112,7 +123,8 @@ _gemm = functools.partial(
     Op,
     independent=["..."],
     unsupported=_unsupported,
-    prefer_reference=lambda p, platform: platform == "cuda" and dot_is_faster(p["n"], p["k"]),
+    prefer_reference=_dot_is_faster,
+    chainable=Chainable(awaited=["input"]),
 )
 
 _BIAS_ACTIVATION = Op(
@@ -129,8 +141,9 @@ _LINEAR_WITH_PRE_ACTIVATION = _gemm(
 _LINEAR_RESIDUAL = _gemm(
     "bert_linear_residual",
     f"{_OPERANDS}, out: Float[... n] -> Float[... n]",
-    lambda input, weight, bias, out: (_sums(input, weight, bias) + out).astype(out.dtype),
+    lambda input, weight, bias, out: (unrounded_sums(input, weight, bias) + out).astype(out.dtype),
     aliases={"out": 0},
+    chainable=Chainable(awaited=["input", "out"], overwrites="out"),
 )
 _LINEAR_ADD_NORM = _gemm(
     "linear_add_norm",
@@ -138,21 +151,36 @@ _LINEAR_ADD_NORM = _gemm(
     _linear_add_norm,
     unfused=_linear_then_add_norm,
     unsupported=_norm_unsupported,
-    prefer_reference=lambda p, platform: platform == "cuda" and not fuses_norm(math.prod(p["..."]), p["n"]),
+    prefer_reference=_separate_norm_is_faster,
+    chainable=Chainable(awaited=["input", "residual"], overwrites="residual"),
 )
 
 
-def _saving_sums(*operands: Any, **attrs: Any) -> Any:
-    if attrs["activation"] == "none":
-        return _LINEAR(*operands, **attrs), ()
-    out, sums = _LINEAR_WITH_PRE_ACTIVATION(*operands, **attrs)
+def _saving_sums(
+    *operands: jax.Array | None, activation: str, parts: int, implementation: Implementation
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    if activation == "none":
+        return _LINEAR(*operands, activation=activation, parts=parts, implementation=implementation), ()
+    out, sums = _LINEAR_WITH_PRE_ACTIVATION(
+        *operands, activation=activation, parts=parts, implementation=implementation
+    )
     return out, (sums,)
 
 
-def _saving_projection(*operands: Any, epsilon: float, implementation: Implementation) -> Any:
-    projected = linear(*operands[:3], implementation=implementation)
-    residual, ln_weight, ln_bias = operands[3:]
-    return bert_add_norm(projected, residual, ln_weight, ln_bias, epsilon, implementation=implementation), (projected,)
+def _saving_projection(
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    residual: jax.Array,
+    ln_weight: jax.Array,
+    ln_bias: jax.Array,
+    *,
+    epsilon: float,
+    implementation: Implementation,
+) -> tuple[jax.Array, tuple[jax.Array]]:
+    projected = linear(input, weight, bias, implementation=implementation)
+    out = bert_add_norm(projected, residual, ln_weight, ln_bias, epsilon, implementation=implementation)
+    return out, (projected,)
 
 
 _LINEAR.define_vjp(linear_backward, _saving_sums)
@@ -208,7 +236,7 @@ def linear(
 def linear_add_norm(
     input: jax.Array,
     weight: jax.Array,
-    bias: jax.Array,
+    bias: jax.Array | None,
     residual: jax.Array,
     ln_weight: jax.Array,
     ln_bias: jax.Array,
@@ -216,7 +244,18 @@ def linear_add_norm(
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Layer norm of `input @ weight.T + bias + residual`: the end of each half of a BERT layer."""
+    """`layer_norm(input @ weight.T + bias + residual, ln_weight, ln_bias, epsilon)`.
+
+    Args:
+        input: `[..., k]`.
+        weight: `[n, k]`.
+        bias: `[n]`.
+        residual: `[..., n]`.
+        ln_weight: `[n]`, of `input`'s type or float32, and `ln_bias` likewise.
+
+    Returns:
+        The norm, like `residual`.
+    """
     operands = (input, weight, bias, residual, ln_weight, ln_bias)
     return _LINEAR_ADD_NORM(*operands, epsilon=float(epsilon), implementation=implementation)
 
@@ -229,9 +268,18 @@ def bert_linear_residual(
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`input[..., k] @ weight[n, k].T + bias[n] + out[..., n]`, in `out`'s buffer.
+    """`input @ weight.T + bias + out`.
 
     In ixformer: `bert_linear_residual`.
+
+    Args:
+        input: `[..., k]`.
+        weight: `[n, k]`.
+        bias: `[n]`, or None.
+        out: `[..., n]`.
+
+    Returns:
+        The sum, in `out`'s buffer.
     """
     return _LINEAR_RESIDUAL(input, weight, bias, out, implementation=implementation)
 

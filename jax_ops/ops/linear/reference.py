@@ -32,3 +32,9 @@ def sums_per_output(activation: str) -> int:
 def matmul_precision() -> jax.lax.Precision | None:
     """Full float32, unless the user has chosen otherwise with `jax.default_matmul_precision`."""
     return None if jax.config.jax_default_matmul_precision else jax.lax.Precision.HIGHEST  # type: ignore[attr-defined]
+
+
+def unrounded_sums(input: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """`input @ weight.T + bias` in float32."""
+    sums = jnp.einsum("...k,nk->...n", input, weight, precision=matmul_precision(), preferred_element_type=jnp.float32)
+    return sums if bias is None else sums + bias

@@ -1,16 +1,14 @@
 """A decoder's linear layers, each with the norm before it and the activation or residual after it."""
 
-import functools
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._core import Implementation, Op, Problem
+from jax_ops._core import Chainable, Implementation, Op, Problem
 from jax_ops.ops.linear.forward import bert_linear_residual, linear_for
-from jax_ops.ops.linear.reference import ACTIVATIONS, matmul_precision, sums_per_output
-from jax_ops.ops.norm import NormKind, normalize
+from jax_ops.ops.linear.reference import ACTIVATIONS, sums_per_output, unrounded_sums
+from jax_ops.ops.norm import NormKind, layer_norm, normalize, rms_norm
 
 _TILE_ROWS = 16  # the CUDA kernel reads the weight again, from L2, for each tile of rows
 _MOST_ROWS = 64
@@ -29,42 +27,58 @@ def _project(
     norm: NormKind | None,
     epsilon: float,
     activation: str,
-    in_steps: bool = False,
 ) -> jax.Array:
-    """In plain jnp, or `in_steps` with the general linear layers."""
     x = input if norm is None else normalize(input, norm_weight, norm_bias, epsilon, norm)
-    if in_steps and residual is not None:
-        return bert_linear_residual(x, weight, bias, residual)
-    if in_steps:
-        return linear_for("step_linear", x, weight, bias, activation=activation)
-    sums = jnp.einsum("...k,nk->...n", x, weight, precision=matmul_precision(), preferred_element_type=jnp.float32)
-    sums = ACTIVATIONS[activation](sums if bias is None else sums + bias)
+    sums = ACTIVATIONS[activation](unrounded_sums(x, weight, bias))
     return (sums if residual is None else sums + residual).astype(input.dtype)
+
+
+def _project_in_steps(
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    norm_weight: jax.Array,
+    norm_bias: jax.Array | None,
+    residual: jax.Array | None,
+    *,
+    n: int,
+    norm: NormKind | None,
+    epsilon: float,
+    activation: str,
+) -> jax.Array:
+    """With the general norms and linear layers."""
+    if residual is not None:
+        return bert_linear_residual(input, weight, bias, residual)
+    if norm == "layer":
+        input = layer_norm(input, norm_weight, norm_bias, epsilon)
+    elif norm == "rms":
+        input = rms_norm(input, norm_weight, epsilon)
+    return linear_for("step_linear", input, weight, bias, activation=activation)
 
 
 def _check(problem: Problem) -> None:
     given = {slot.name for slot in problem.operands}
     if problem["norm"] not in (("layer", "rms") if "norm_weight" in given else (None,)):
         raise ValueError(f'step_linear: norm must be "layer" or "rms" with a norm_weight only, got {problem["norm"]!r}')
+    if "norm_bias" in given and problem["norm"] != "layer":
+        raise ValueError("step_linear: a norm_bias goes with a layer norm only")
     if "residual" in given and ("norm_weight" in given or problem["activation"] != "none"):
         raise ValueError("step_linear: a residual goes with neither a norm nor an activation")
 
 
-def step_linear_obstacle(platform: str, dtype: np.dtype, inner: int) -> str | None:
-    fits = platform != "cuda" or (dtype.itemsize == 2 and inner > 0 and inner % 8 == 0)
-    return None if fits else "the CUDA kernel takes 16-bit floats, in rows of a multiple of 8"
-
-
-def general_linear_is_faster(rows: int, height: int, inner: int) -> bool:
-    """On a GPU, for a weight `[height, inner]`."""
-    return rows > _MOST_ROWS or (rows - 1) // _TILE_ROWS * height * inner > _MOST_REREAD_ELEMENTS
+def _unsupported(problem: Problem, platform: str) -> str | None:
+    fits = problem["Float"].itemsize == 2 and problem["k"] > 0 and problem["k"] % 8 == 0
+    if platform == "cuda" and not fits:
+        return "the CUDA kernel takes 16-bit floats, in rows of a multiple of 8"
+    return None
 
 
 def _steps_are_faster(problem: Problem, platform: str) -> bool:
     rows = math.prod(problem["..."])
     if platform != "cuda":  # where launches cost nothing
         return rows > _TILE_ROWS
-    return general_linear_is_faster(rows, problem["w"], problem["k"])
+    rereads = (rows - 1) // _TILE_ROWS
+    return rows > _MOST_ROWS or rereads * problem["w"] * problem["k"] > _MOST_REREAD_ELEMENTS
 
 
 _STEP_LINEAR = Op(
@@ -74,9 +88,10 @@ _STEP_LINEAR = Op(
     _project,
     independent=["..."],
     check=_check,
-    unfused=functools.partial(_project, in_steps=True),
-    unsupported=lambda problem, platform: step_linear_obstacle(platform, problem["Float"], problem["k"]),
+    unfused=_project_in_steps,
+    unsupported=_unsupported,
     prefer_reference=_steps_are_faster,
+    chainable=Chainable(awaited=["input", "residual"], overwrites="residual", prefetches="weight"),
 )
 
 
@@ -93,9 +108,20 @@ def step_linear(
     residual: jax.Array | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`activation(norm(input) @ weight.T + bias)` or `input @ weight.T + bias + residual`, for a few rows.
+    """`activation(norm(input) @ weight.T + bias)` or `input @ weight.T + bias + residual`.
 
-    With a gated activation, the first half of the weight's rows gates the second.
+    A few rows take one kernel, and more take the general norms and linear layers.
+
+    Args:
+        input: `[..., k]`. All other arrays have its type.
+        weight: `[n, k]`, or `[2n, k]` with a gated activation: the gates' rows, and then the values'.
+        bias: One for each row of `weight`.
+        norm: The kind of norm, given with `norm_weight[k]`. A layer norm may also have a `norm_bias[k]`.
+        activation: `"none"`, or one of `linear`'s.
+        residual: `[..., n]`. It goes with neither a norm nor an activation.
+
+    Returns:
+        `[..., n]`.
     """
     return _STEP_LINEAR(
         *(input, weight, bias, norm_weight, norm_bias, residual),

@@ -5,7 +5,6 @@ import numpy as np
 import jax_ops
 from jax_ops.ops.attention.decode import step_attention
 from jax_ops.ops.linear.step import step_linear
-from jax_ops.ops.step_layers import LayerWeights, step_layers
 from tests.ops.attention.attention_oracle import attention_oracle
 from tests.ops.cases.attention import EVERY_TABLE, slopes, tables, wrong_variants
 from tests.ops.cases.linear import ACTIVATIONS
@@ -98,42 +97,6 @@ def layer(rows, inner, columns, norm=None, activation="none", bias=True, residua
     return case
 
 
-def layers_oracle(x, layers, caches, lengths, norm, epsilon, activation, **how):
-    new_caches = []
-    for weights, cache in zip(layers, caches, strict=True):
-        qkv = linear_oracle(x, *weights.qkv, *weights.attention_norm, None, "none", norm)
-        context, *cache = step_oracle(qkv.reshape(len(x), -1, cache[0].shape[3]), *cache, lengths, **how)
-        x = linear_oracle(context.reshape(len(x), -1), *weights.attention_out, None, None, x, "none")
-        wide = linear_oracle(x, *weights.up, *weights.mlp_norm, None, activation, norm)
-        x = linear_oracle(wide, *weights.down, None, None, x, "none")
-        new_caches.append(cache)
-    return x, new_caches
-
-
-def stack(depth, width, inner, activation, lengths, capacity, heads, kv_heads, size):
-    """Like Llama with "swiglu", the same with layer norms with "geglu", and otherwise like BLOOM."""
-
-    def case(d):
-        llama = "glu" in activation
-        pair = lambda *shape, **how: (d.floats(*shape, **how), None if llama else d.floats(shape[0], scale=0.2))
-        norm, matrix = lambda: pair(width, scale=0.2, shift=1), lambda n, k: pair(n, k, scale=k**-0.5)
-        attention = lambda: (norm(), matrix((heads + 2 * kv_heads) * size, width), matrix(width, heads * size))
-        mlp = lambda: (norm(), matrix(inner * (1 + llama), width), matrix(width, inner))
-        return Args(
-            d.floats(len(lengths), width),
-            [LayerWeights(*attention(), *mlp()) for _ in range(depth)],
-            [old_caches(d, lengths, capacity, kv_heads, size) for _ in range(depth)],
-            np.int32(lengths),
-            **{"alibi_slopes": None} | slopes(d, heads, not llama),
-            rotation=turns(d, len(lengths), size) if llama else None,
-            norm="rms" if activation == "swiglu" else "layer",
-            epsilon=1e-5,
-            activation=activation,
-        )
-
-    return case
-
-
 TILE_EDGES = [1, 15, 16, 17, 0, 31, 33, 64, 65, 127, 129, 255, 256, 257, 513, 600]
 
 SPECS = [
@@ -187,19 +150,6 @@ SPECS = [
         wrong_values={"lengths holds 9000": stepped([9000, -5, 2], 300, 1, 1, 64)},
     ),
     Spec(
-        step_layers,
-        layers_oracle,
-        tolerance=5e-6,
-        rounds_between_steps=True,
-        dtypes=("float32", "bfloat16"),
-        has_kernel=lambda platform, arrays: platform == "cpu" or arrays[0].dtype.itemsize == 2,
-        cases={
-            "one gated layer": stack(1, 16, 24, "swiglu", [3, 0], 4, 2, 1, 8),
-            "layer norms without biases": stack(1, 16, 24, "geglu", [3, 0], 4, 2, 1, 8),
-            "three layers with splits": stack(3, 128, 800, "gelu_tanh", [300, 0, *range(1, 18)], 300, 2, 2, 64),
-        },
-    ),
-    Spec(
         step_linear,
         linear_oracle,
         tolerance=5e-6,
@@ -216,6 +166,7 @@ SPECS = [
             "gated without a norm": layer(17, 64, 9, activation="swiglu"),
         },
         wrong_types={
+            "a norm_bias goes with a layer norm": lambda d: Args(d.floats(1, 8), d.floats(8, 8), norm_bias=d.floats(8)),
             "a residual goes with neither": layer(1, 8, 8, activation="relu", residual=True),
             'norm must be "layer" or "rms"': lambda d: Args(d.floats(1, 8), d.floats(8, 8), norm_weight=d.floats(8)),
         },
