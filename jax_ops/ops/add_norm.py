@@ -89,7 +89,7 @@ def bert_add_norm(
     Args:
         input: `[..., E]`.
         residual: Like `input`. The norm sees the sum before it is rounded.
-        ln_weight: `[E]`, of `input`'s type or float32, and `ln_bias` likewise.
+        ln_weight, ln_bias: `[E]`, of `input`'s type or float32.
         epsilon: Static.
 
     Returns:

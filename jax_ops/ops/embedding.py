@@ -130,9 +130,9 @@ def bert_embedding(
     In ixformer: `bert_embedding`.
 
     Args:
-        token_weight: `[V, E]`. `pos_weight` and `type_weight` have the same width and type.
-        ln_weight: `[E]`, of the tables' type or float32, and `ln_bias` likewise.
-        token_ids: Of any shape `[...]`, which `pos_ids` and `type_ids` share.
+        token_weight, pos_weight, type_weight: Tables of one type, with rows of `E`.
+        ln_weight, ln_bias: `[E]`, of the tables' type or float32.
+        token_ids, pos_ids, type_ids: All of one shape, `[...]`.
         epsilon: Static.
 
     Returns:

@@ -100,17 +100,17 @@ def decode_attention(
 ) -> jax.Array:
     """Attention of one query for each row of a batch, over that row's cache.
 
-    The query stands at `p = lengths[b] - 1`. The formula, the head groups and the other keywords are those of
-    `varlen_attention`. Only the keys that the query sees are read, so the rest of a cache may hold anything, and a
-    row of length 0 costs nothing.
+    The query stands at `p = lengths[b] - 1`. The formula and the head groups are those of `varlen_attention`. Only the
+    keys that the query sees are read, so the rest of a cache may hold anything, and a row of length 0 costs nothing.
 
     In FlashAttention: `flash_attn_with_kvcache`.
 
     Args:
         q: `[B, H, D]`.
-        k_cache: `[B, S, G, D]`, and `v_cache` likewise.
+        k_cache, v_cache: `[B, S, G, D]`.
         lengths: `[B]`, the tokens in each row's cache, the query's own included.
         local_window_size: `(left, right)`, or one number for both. Keeps the keys `p - left <= j <= p`.
+        scale, softcap, alibi_slopes, relative_bias, sinks: As in `varlen_attention`.
 
     Returns:
         `[B, H, D]`, with zeros for a row that sees no key.
@@ -192,7 +192,7 @@ def step_attention(
 
     Args:
         qkv: `[B, H + 2G, D]`, the new token's queries, keys and values.
-        k_cache: `[B, S, G, D]`, and `v_cache` likewise.
+        k_cache, v_cache: `[B, S, G, D]`.
         lengths: `[B]`, the new token included. A row of length 0 has finished: nothing is written or read for it.
         rotation: `[B, 2, D / 2]`, the cosines and sines that turn the queries and the new key.
 

@@ -251,7 +251,7 @@ def linear_add_norm(
         weight: `[n, k]`.
         bias: `[n]`.
         residual: `[..., n]`.
-        ln_weight: `[n]`, of `input`'s type or float32, and `ln_bias` likewise.
+        ln_weight, ln_bias: `[n]`, of `input`'s type or float32.
 
     Returns:
         The norm, like `residual`.
