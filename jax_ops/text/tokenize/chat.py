@@ -38,6 +38,7 @@ class ChatTemplate:
             raise ValueError("is a chat with no messages")
         for message in messages:
             _check_message(message)
+        messages = list(map(_without_nulls, messages))
         try:
             text = self._render_any_content(messages)
         except Exception as error:  # a template can fail in any way that an expression can
@@ -71,6 +72,13 @@ def _check_message(message: object) -> None:
                 raise ValueError(f'must hold only parts with a string "text", got {part!r:.60}')
     elif not isinstance(content, str | None):
         raise ValueError(f'must hold a "content" that is a string, a list of text parts or None, got {content!r:.60}')
+
+
+def _without_nulls(message: Message) -> Message:
+    """Templates cope with a missing key, but many would print "None". transformers drops such keys too."""
+    if all(value is not None for value in message.values()):
+        return message
+    return {key: value for key, value in message.items() if value is not None}
 
 
 def _has_parts(message: Message) -> bool:

@@ -8,11 +8,23 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
 
 Json = dict[str, Any]
 Flags = Mapping[str, bool | None]
 SpecialToken = Callable[[str], tuple[str, int]]  # from a role, such as "cls_token", to its text and id
+
+_QWEN2_WORD = "|".join(
+    [
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+        r"[^\r\n\p{L}\p{N}]?\p{L}+",  # letters, with the space or sign before them
+        r"\p{N}",  # each digit by itself
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +36,9 @@ class TokenizerClass:
     post_processor: Callable[[SpecialToken, Flags], processors.PostProcessor] | None = None
     flags: Flags = dataclasses.field(default_factory=dict)  # the settings that it reads, with their defaults
     tokens: Mapping[str, str | None] = dataclasses.field(default_factory=dict)  # by role, where the files name none
+    extra_tokens: tuple[str, ...] = ()  # special ones without a role, where the files list none
+    resets_special_tokens: bool = False  # whether they lose the options that the files give them, such as lstrip
+    has_unknown: bool = False  # whether the model is told which token is the "unk_token"
     bare_vocabulary: str | None = None  # the file that will do without a tokenizer.json
     byte_level: bool = False
     token_types: bool = False  # whether the model is told which text of a pair a token is from
@@ -33,7 +48,7 @@ class TokenizerClass:
         if self.model is None or not isinstance(stored.get("model"), dict):
             return True
         is_byte_level = _has_byte_level(stored.get("pre_tokenizer"))
-        return _model_type(stored["model"]) == self.model["type"] and is_byte_level == self.byte_level
+        return _algorithm(stored["model"]) == self.model["type"] and is_byte_level == self.byte_level
 
 
 def _has_byte_level(step: object) -> bool:
@@ -42,7 +57,7 @@ def _has_byte_level(step: object) -> bool:
     return step.get("type") == "ByteLevel" or any(map(_has_byte_level, step.get("pretokenizers") or []))
 
 
-def _model_type(model: Json) -> str:
+def _algorithm(model: Json) -> str:
     if "type" in model:
         return model["type"]
     if "merges" in model:  # early files do not say
@@ -66,7 +81,15 @@ def _byte_level_steps(tokenizer: Tokenizer, flags: Flags) -> None:
     tokenizer.decoder = decoders.ByteLevel()
 
 
-def _xlm_roberta_steps(tokenizer: Tokenizer, flags: Flags) -> None:
+def _qwen2_steps(tokenizer: Tokenizer, flags: Flags) -> None:
+    words = pre_tokenizers.Split(Regex(_QWEN2_WORD), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(flags["add_prefix_space"]), use_regex=False)
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+def _unigram_steps(tokenizer: Tokenizer, flags: Flags) -> None:
     # Of the stored normalisers, only SentencePiece's table of characters stays.
     stored = tokenizer.normalizer
     steps = list(stored) if isinstance(stored, normalizers.Sequence) else [stored]  # type: ignore[call-overload]
@@ -79,7 +102,7 @@ def _xlm_roberta_steps(tokenizer: Tokenizer, flags: Flags) -> None:
 
 
 def _llama_steps(tokenizer: Tokenizer, flags: Flags) -> None:
-    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    decoding = _byte_fallback_decoding()
     if flags["add_prefix_space"] is False:
         scheme = "never"
     else:
@@ -88,6 +111,16 @@ def _llama_steps(tokenizer: Tokenizer, flags: Flags) -> None:
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     tokenizer.decoder = decoders.Sequence(decoding)
+
+
+def _gemma_steps(tokenizer: Tokenizer, flags: Flags) -> None:
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = None
+    tokenizer.decoder = decoders.Sequence(_byte_fallback_decoding())
+
+
+def _byte_fallback_decoding() -> list[decoders.Decoder]:
+    return [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
 
 
 def _bert_frame(special: SpecialToken, flags: Flags) -> processors.PostProcessor:
@@ -99,7 +132,11 @@ def _roberta_frame(special: SpecialToken, flags: Flags) -> processors.PostProces
     return processors.RobertaProcessing(special("sep_token"), special("cls_token"), trim_offsets, add_prefix_space)
 
 
-def _xlm_roberta_frame(special: SpecialToken, flags: Flags) -> processors.PostProcessor:
+def _mpnet_frame(special: SpecialToken, flags: Flags) -> processors.PostProcessor:
+    return processors.RobertaProcessing(special("sep_token"), special("cls_token"), True, False)
+
+
+def _unigram_frame(special: SpecialToken, flags: Flags) -> processors.PostProcessor:
     return processors.RobertaProcessing(special("eos_token"), special("bos_token"), False, False)
 
 
@@ -119,6 +156,7 @@ _BERT = TokenizerClass(
     post_processor=_bert_frame,
     flags={"do_lower_case": True, "strip_accents": None, "tokenize_chinese_chars": True},
     tokens={f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
+    has_unknown=True,
     bare_vocabulary="vocab.txt",
     token_types=True,
 )
@@ -144,15 +182,40 @@ CLASSES = {
     "BloomTokenizer": AS_STORED,
     "BertTokenizer": _BERT,
     "DistilBertTokenizer": dataclasses.replace(_BERT, token_types=False),
+    "ElectraTokenizer": _BERT,
+    "MPNetTokenizer": dataclasses.replace(
+        _BERT, post_processor=_mpnet_frame, tokens=_ROBERTA_TOKENS | {"unk_token": "[UNK]"}, token_types=False
+    ),
     "GPT2Tokenizer": _GPT2,
+    "Qwen2Tokenizer": dataclasses.replace(
+        _GPT2,
+        set_steps=_qwen2_steps,
+        tokens=dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+        resets_special_tokens=True,
+    ),
     "RobertaTokenizer": _ROBERTA,
     "BartTokenizer": _ROBERTA,
     "XLMRobertaTokenizer": TokenizerClass(
         model={"type": "Unigram", "unk_id": 3},
-        set_steps=_xlm_roberta_steps,
-        post_processor=_xlm_roberta_frame,
+        set_steps=_unigram_steps,
+        post_processor=_unigram_frame,
         flags={"add_prefix_space": True},
         tokens=_ROBERTA_TOKENS,
+    ),
+    "CamembertTokenizer": TokenizerClass(
+        model={"type": "Unigram"},
+        set_steps=_unigram_steps,
+        post_processor=_unigram_frame,
+        flags={"add_prefix_space": True},
+        tokens=_ROBERTA_TOKENS,
+        extra_tokens=("<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"),
+        has_unknown=True,
+    ),
+    "GemmaTokenizer": TokenizerClass(
+        model={"type": "BPE", "byte_fallback": True, "fuse_unk": True},
+        set_steps=_gemma_steps,
+        tokens={f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
+        has_unknown=True,
     ),
     "LlamaTokenizer": TokenizerClass(
         model={"type": "BPE", "byte_fallback": True, "fuse_unk": True},

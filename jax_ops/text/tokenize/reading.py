@@ -3,7 +3,7 @@
 import json
 import warnings
 
-from tokenizers import Tokenizer, decoders, models, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, processors
 
 from jax_ops.checkpoint.hub import CheckpointError, first_line
 from jax_ops.checkpoint.reading import Checkpoint
@@ -63,10 +63,8 @@ def _build(checkpoint: Checkpoint, settings: TokenizerSettings, document: Json) 
         tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
     else:
         model = {key: document["model"][key] for key in ("vocab", "merges") if key in document["model"]}
-        if kind.model["type"] == "WordPiece":
-            model["unk_token"] = _named(settings, "unk_token")
-            if model["unk_token"] not in model["vocab"]:
-                raise ValueError(f"it lacks the token {model['unk_token']}")
+        if kind.has_unknown:
+            model |= _unknown_entry(kind.model["type"], model["vocab"], _named(settings, "unk_token"))
         tokenizer = Tokenizer.from_str(json.dumps(document | {"model": {**model, **kind.model}, "added_tokens": []}))
     if kind.set_steps:
         kind.set_steps(tokenizer, flags)
@@ -93,6 +91,15 @@ def _named(settings: TokenizerSettings, role: str) -> str:
     return settings.named_tokens[role].content
 
 
+def _unknown_entry(algorithm: object, vocabulary: dict[str, int] | list[tuple[str, float]], token: str) -> Json:
+    """How the "model" of tokenizer.json names the token for what it cannot spell."""
+    if isinstance(vocabulary, list):
+        return {"unk_id": next((number for number, (piece, _) in enumerate(vocabulary) if piece == token), 0)}
+    if algorithm == "WordPiece" and token not in vocabulary:
+        raise ValueError(f"it lacks the token {token}")
+    return {"unk_token": token}
+
+
 def _add_tokens(checkpoint: Checkpoint, settings: TokenizerSettings, tokenizer: Tokenizer) -> None:
     """Each that the vocabulary lacks gets the next free id."""
     present = tokenizer.get_added_tokens_decoder()
@@ -103,6 +110,8 @@ def _add_tokens(checkpoint: Checkpoint, settings: TokenizerSettings, tokenizer: 
     known = {token.content for token in (*present.values(), *listed)}
     special = (*settings.named_tokens.values(), *settings.extra_tokens)
     tokenizer.add_tokens([*listed, *(token for token in special if token.content not in known)])
+    if settings.tokenizer_class.resets_special_tokens:
+        tokenizer.add_tokens([AddedToken(token.content, special=True) for token in special])
     for number, token in sorted(settings.added_tokens.items()):
         if token.content and (given := tokenizer.token_to_id(token.content)) != number:
             message = f"the added token {token.content!r} cannot have the id {number}"

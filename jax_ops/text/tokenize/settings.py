@@ -11,13 +11,15 @@ from jax_ops.text.tokenize.classes import CLASSES, MISNAMED_ON_THE_HUB, UNKNOWN,
 # In the order in which those that the vocabulary lacks get their ids.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_MODULE_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+_MODULE_CONFIGS = [
+    f"sentence_{word}_config.json"
+    for word in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
 
 
 def read_module_config(checkpoint: Checkpoint) -> tuple[str, Json]:
-    """The name and content of sentence_bert_config.json, which early sentence-transformers named after the family."""
-    names = [f"sentence_{family}_config.json" for family in _MODULE_FAMILIES]
-    name = next(filter(checkpoint.json, names), names[0])
+    """The name and content of sentence_bert_config.json. It may have one of its earlier names."""
+    name = next(filter(checkpoint.json, _MODULE_CONFIGS), _MODULE_CONFIGS[0])
     return name, checkpoint.json(name)
 
 
@@ -116,6 +118,7 @@ class TokenizerSettings:
         lists = [source for source in sources if isinstance(source, list)]
         if not lists and isinstance(older := token_map.get("additional_special_tokens"), list):
             lists = [older]
+        lists = lists or [list(self.tokenizer_class.extra_tokens)]
         return [self._token("extra_special_tokens", entry, special=True) for entries in lists for entry in entries]
 
     def _read_listed_tokens(self) -> dict[int, AddedToken]:
@@ -171,8 +174,9 @@ def _read_overrides(checkpoint: Checkpoint) -> Json:
 
 
 def _extra_entry(values: Mapping[str, object]) -> object:
-    """A list of tokens, or a dict of them by role. The newer name wins even where it is empty."""
-    return values.get("extra_special_tokens", values.get("additional_special_tokens"))
+    """A list of tokens, or a dict of them by role. The newer name wins unless it is empty."""
+    newer = values.get("extra_special_tokens")
+    return newer or values.get("additional_special_tokens", newer)
 
 
 def _names_token(key: str, value: object) -> bool:

@@ -57,7 +57,9 @@ def test_every_class_has_a_case():
     assert {name.removesuffix("Fast") for name in named} >= CLASSES.keys()
 
 
-@pytest.mark.parametrize("name", ["bert: plain", "bert: bare", "bert: split_special_tokens", "distilbert: plain"])
+@pytest.mark.parametrize(
+    "name", ["bert: plain", "bert: bare", "bert: split_special_tokens", "distilbert: plain", "mpnet: plain"]
+)
 def test_ordinary_word_pieces_take_the_fast_path(name, tmp_path):
     assert WordPiece.fits(tokenizer_of(checkpoint_of(cases.TOKENIZERS[name], tmp_path)))
 
@@ -80,7 +82,7 @@ def test_a_task_follows_the_checkpoints_settings(name, tmp_path):
 @pytest.mark.parametrize(
     "files, message",
     [
-        (case("bert", tokenizer_class="MPNetTokenizerFast"), "class MPNetTokenizer is not known"),
+        (case("bert", tokenizer_class="FunnelTokenizerFast"), "class FunnelTokenizer is not known"),
         (case("xlm-roberta", tokenizer_class="BertTokenizer"), "class BertTokenizer is for another kind"),
         (case("gpt2", tokenizer_class="LlamaTokenizerFast"), "class LlamaTokenizer is for another kind"),
     ],
