@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jax_ops._core import gpus
 from jax_ops.engine.feed import Bursts
 from jax_ops.engine.memory import out_of_memory_advice
-from jax_ops.engine.packing import Row, Shape, pack, split
+from jax_ops.engine.packing import Row, Shape, pack, plan_shapes, split
 from jax_ops.models import Bert
 from jax_ops.ops.ragged.batch import Ragged, locate_rows
 
@@ -24,6 +24,8 @@ _BATCHES_IN_FLIGHT = 3
 _MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs the jnp references
 # Products that our kernels leave to XLA go straight to cuBLAS: tuning Triton for them takes most of the compile time.
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+
+_Program = Callable[[list[jax.Array], jax.Array | NDArray[np.int32]], jax.Array]
 
 
 class Head(Protocol):
@@ -46,10 +48,10 @@ class Runner:
         self._second_type = second_type if model.config.num_token_types > 1 else 0
         # Flattened once: walking the module on every call would cost more than a small batch takes.
         self._weights, self._structure = jax.tree.flatten(model)
-        self._mesh = Mesh(self.devices, ("devices",)) if self.devices[1:] else None
+        self._mesh = Mesh(self.devices, ("devices",)) if len(self.devices) > 1 else None
         if self._mesh:
             self._weights = jax.device_put(self._weights, NamedSharding(self._mesh, P()))
-        self._programs: dict[tuple[Head, Shape, int], Callable[..., jax.Array]] = {}
+        self._programs: dict[tuple[Head, Shape], _Program] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Encoder, int, int | None]]:
         """A copy finds its own devices, and compiles its own programs."""
@@ -61,15 +63,17 @@ class Runner:
             yield from self._run_to_the_end(head, rows, max_len)
 
     def _run_to_the_end(self, head: Head, rows: Iterable[Row], max_len: int) -> Iterator[NDArray[np.float32]]:
-        budget = max(self.budget, max_len)
-        most_sequences = max(1, _MOST_PADDED_SCORES // (self._config.num_heads * max_len**2)) if self._pads else None
+        most_scores = _MOST_PADDED_SCORES // self._config.num_heads if self._pads else None
+        shapes = plan_shapes(self.budget, max_len, most_scores)
         in_flight: collections.deque[tuple[jax.Array, list[int]]] = collections.deque()
-        setting = "max_batch_tokens" if budget > max_len else "max_length"
-        with out_of_memory_advice(f"lower {setting}, which is {budget}"):
-            for shape, buffers, counts in pack(rows, budget, len(self.devices), most_sequences):
+        advice = f"lower max_batch_tokens, which is {self.budget}"
+        if max_len >= self.budget or shapes.long:
+            advice += f", or max_length, which is {max_len}"
+        with out_of_memory_advice(advice):
+            for shape, buffers, counts in pack(rows, shapes, len(self.devices)):
                 if (top := buffers[:, : shape.tokens].max()) >= self._config.vocab_size:
                     raise ValueError(f"the tokenizer gives the id {top}, but vocab_size is {self._config.vocab_size}")
-                key = (head, shape, min(max_len, shape.tokens))
+                key = (head, shape)
                 program = self._programs.get(key) or self._programs.setdefault(key, self._program(*key))
                 with jax.set_mesh(self._mesh):  # in place of any that the caller has set
                     results = program(self._weights, self._place(buffers))
@@ -83,7 +87,7 @@ class Runner:
     def _place(self, buffers: NDArray[np.int32]) -> jax.Array | NDArray[np.int32]:
         return jax.device_put(buffers, NamedSharding(self._mesh, P("devices"))) if self._mesh else buffers
 
-    def _program(self, head: Head, shape: Shape, max_len: int) -> Callable[..., jax.Array]:
+    def _program(self, head: Head, shape: Shape) -> _Program:
         structure, second_type = self._structure, self._second_type  # not self, whose weights a cycle would keep alive
 
         def encode(weights: list[jax.Array], buffers: jax.Array) -> jax.Array:
@@ -91,7 +95,7 @@ class Runner:
             ids, offsets, seconds = split(buffers[0], shape)
             segments, positions = locate_rows(offsets, shape.tokens)
             types = jnp.where(positions >= seconds.at[segments].get(mode="clip"), second_type, 0)
-            hidden = model(Ragged(ids, offsets, max_len), token_type_ids=types if second_type else None)
+            hidden = model(Ragged(ids, offsets, shape.max_len), token_type_ids=types if second_type else None)
             return head(model, hidden, seconds)[None]
 
         if self._mesh:

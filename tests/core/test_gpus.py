@@ -138,9 +138,9 @@ def test_on_the_twins_no_array_outgrows_a_small_gpu(lengths, install, monkeypatc
     runner, sizes = Runner(Bert(config | {"intermediate_size": 8}, rngs=nnx.Rngs(0)), 0, None), []
     make_program = runner._program
 
-    def measuring(head, shape, max_len):
+    def measuring(head, shape):
         def measure(weights, buffers):
-            lowered = make_program(head, shape, max_len).trace(weights, buffers).lower(lowering_platforms=("cuda",))
+            lowered = make_program(head, shape).trace(weights, buffers).lower(lowering_platforms=("cuda",))
             for axes in re.findall(r"tensor<((?:\d+x)+)f32>", lowered.as_text()):
                 sizes.append(4 * math.prod(map(int, axes.split("x")[:-1])))
             return jax.device_put(np.zeros((1, shape.sequences, 48), "f4"))
