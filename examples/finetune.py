@@ -2,15 +2,13 @@
 
     python examples/finetune.py sentence-transformers/all-MiniLM-L6-v2 reviews.csv classifier
 
-The file is UTF-8 with a header, and has the columns `text` and `label`.
+The file has a header with the columns `text` and `label`, and is read as the command `jax-ops` reads it.
 """
 
 import argparse
-import csv
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,28 +17,32 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 import jax_ops
+from jax_ops import Ragged
+from jax_ops.cli.lines import Lines
+from jax_ops.cli.records import read_records
 from jax_ops.models import Bert, pack_for_devices
 
+Batch = tuple[Ragged, jax.Array]
+Step = Callable[[Bert, optax.OptState, Batch, jax.Array | None], tuple[Bert, optax.OptState, jax.Array]]
 
-def read_examples(path: str, text_column: str, label_column: str) -> tuple[list[str], list[str]]:
+
+def read_examples(options: argparse.Namespace) -> tuple[list[str], list[str]]:
+    path, columns = options.data, [options.text_column, options.label_column]
     texts, labels = [], []
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        table = csv.DictReader(file, strict=True)
-        for column in (text_column, label_column):
-            if column not in (table.fieldnames or ()):
-                raise ValueError(f"there is no column {column!r}, only {table.fieldnames or []}")
-        for row in table:
-            if None in row or None in row.values():
-                raise ValueError(f"line {table.line_num} does not have as many fields as the header")
-            if not row[label_column].strip():
-                raise ValueError(f"line {table.line_num} has no label")
-            texts.append(row[text_column])
-            labels.append(row[label_column].strip())
+    with open(path, "rb") as file:
+        lines = Lines(file, path, options.encoding)
+        for record in read_records(lines, columns, format="csv", quotes=not options.no_quotes):
+            text, label = map(str, record.values)
+            if not label.strip():
+                raise lines.error(record.line, "has no label")
+            texts.append(text)
+            labels.append(label.strip())
     if len(set(labels)) < 2:
-        raise ValueError(f"a classifier needs two labels or more, got {sorted(set(labels))}")
+        raise ValueError(f"{path}: a classifier needs two labels or more, got {sorted(set(labels))}")
     return texts, labels
 
 
@@ -64,18 +66,18 @@ def common_sizes(batches: Sequence[list[int]], lengths: Sequence[int], budget: i
     return {"capacity": capacity, "max_sequences": max(map(len, batches)), "max_len": max(lengths)}
 
 
-def place_batch(mesh: Mesh, sequences: Sequence[Any], classes: np.ndarray, **sizes: int) -> Any:
+def place_batch(mesh: Mesh, sequences: Sequence[ArrayLike], classes: np.ndarray, **sizes: int) -> Batch:
     """One packed buffer for each device, and the class of each slot in it: -1 where the slot is empty."""
     ids, index = pack_for_devices(sequences, mesh.size, **sizes)
     return jax.device_put((ids, np.where(index >= 0, classes[index], -1)), NamedSharding(mesh, P("data")))
 
 
-def make_step(mesh: Mesh, optimizer: optax.GradientTransformation) -> Callable[..., Any]:
+def make_step(mesh: Mesh, optimizer: optax.GradientTransformation) -> Step:
     """`step(model, optimizer state, batch, dropout key or None)`, which gives the first two anew, and the loss."""
 
     # The model is replicated, so differentiating through shard_map sums its gradient over the devices.
     @functools.partial(jax.shard_map, mesh=mesh, in_specs=(P(), P("data"), P()), out_specs=P())
-    def mean_loss(model: Bert, batch: Any, key: jax.Array | None) -> jax.Array:
+    def mean_loss(model: Bert, batch: Batch, key: jax.Array | None) -> jax.Array:
         ids, classes = jax.tree.map(lambda x: x[0], batch)
         keys = [None, None] if key is None else jax.random.split(jax.random.fold_in(key, jax.lax.axis_index("data")))
         logits = model.classify(model(ids, dropout_key=keys[0]), dropout_key=keys[1])
@@ -83,7 +85,9 @@ def make_step(mesh: Mesh, optimizer: optax.GradientTransformation) -> Callable[.
         return jax.lax.psum(losses.sum(where=classes >= 0), "data") / jax.lax.psum((classes >= 0).sum(), "data")
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(model: Bert, state: Any, batch: Any, key: jax.Array | None) -> tuple[Bert, Any, jax.Array]:
+    def step(
+        model: Bert, state: optax.OptState, batch: Batch, key: jax.Array | None
+    ) -> tuple[Bert, optax.OptState, jax.Array]:
         loss, gradients = jax.value_and_grad(mean_loss)(model, batch, key)
         updates, state = optimizer.update(gradients, state, model)
         return optax.apply_updates(model, updates), state, loss
@@ -91,7 +95,7 @@ def make_step(mesh: Mesh, optimizer: optax.GradientTransformation) -> Callable[.
     return step
 
 
-def train(model: Bert, sequences: Sequence[Any], classes: np.ndarray, options: argparse.Namespace) -> Bert:
+def train(model: Bert, sequences: Sequence[np.ndarray], classes: np.ndarray, options: argparse.Namespace) -> Bert:
     mesh, lengths = Mesh(jax.devices(), ("data",)), [len(ids) for ids in sequences]
     rng, budget = np.random.default_rng(options.seed), max(options.batch_tokens, *lengths)
     batches = [batch for _ in range(options.epochs) for batch in shuffled_batches(lengths, budget, rng)]
@@ -105,7 +109,8 @@ def train(model: Bert, sequences: Sequence[Any], classes: np.ndarray, options: a
 
     for number, batch in enumerate(progress := tqdm(batches, unit="step")):
         placed = place_batch(mesh, [sequences[i] for i in batch], classes[batch], **sizes)
-        previous, (model, state, loss) = loss, step(model, state, placed, jax.random.fold_in(key, number))
+        previous = loss
+        model, state, loss = step(model, state, placed, jax.random.fold_in(key, number))
         if previous is not None:  # waiting for this step's loss would leave the devices idle while we pack the next
             progress.set_postfix(loss=f"{previous:.3f}", refresh=False)
     if not np.isfinite(loss):
@@ -126,6 +131,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("output", help="the folder to save the model in")
     parser.add_argument("--text-column", default="text")
     parser.add_argument("--label-column", default="label")
+    parser.add_argument("--encoding", help="the file's; by default it is detected")
+    parser.add_argument("--no-quotes", action="store_true", help="quotation marks in the file are ordinary characters")
     parser.add_argument("--epochs", type=positive, default=3)
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--batch-tokens", type=positive, default=2048, help="in one step, over all devices")
@@ -134,9 +141,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
 
     try:
-        texts, labels = read_examples(options.data, options.text_column, options.label_column)
-    except (OSError, ValueError, csv.Error) as error:
-        parser.exit(2, f"{options.data}: {error}\n")
+        texts, labels = read_examples(options)
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"{error}\n".replace("--field", "--text-column or --label-column"))
     names, classes = np.unique(labels, return_inverse=True)
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     try:

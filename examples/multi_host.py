@@ -7,9 +7,8 @@ Without a coordinator it runs as one process, and gives the same results.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -34,15 +33,15 @@ EXAMPLES = [
 ]
 
 
-def embed(encoder: Any, texts: Sequence[str]) -> np.ndarray:
+def embed(embed_here: Callable[[list[str]], np.ndarray], texts: Sequence[str]) -> np.ndarray:
     """Each host embeds every nth text on its own devices, and then all receive all the results."""
     hosts = jax.process_count()
     padded = [*texts, *[""] * (-len(texts) % hosts)]  # the shares must have one shape
-    shares = multihost_utils.process_allgather(encoder.embed(padded[jax.process_index() :: hosts]))
+    shares = multihost_utils.process_allgather(embed_here(padded[jax.process_index() :: hosts]))
     return shares.swapaxes(0, 1).reshape(len(padded), -1)[: len(texts)]
 
 
-def train_one_step(model: Bert, sequences: Sequence[Any], classes: np.ndarray) -> tuple[Bert, float]:
+def train_one_step(model: Bert, sequences: Sequence[np.ndarray], classes: np.ndarray) -> tuple[Bert, float]:
     """The step of finetune.py, on the devices of all hosts. Every host packs the batch, and places its own part."""
     mesh, optimizer = Mesh(jax.devices(), ("data",)), optax.sgd(0.01)
     model = jax.device_put(jax.device_get(model), NamedSharding(mesh, P()))
@@ -72,7 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     texts, classes = zip(*EXAMPLES, strict=True)
     encoder = jax_ops.load(options.model)
-    embeddings = embed(encoder, texts)
+    embeddings = embed(encoder.embed, texts)
     model = Bert.from_pretrained(options.model, labels=LABELS)
     model, loss = train_one_step(model, encoder.tokenize(texts), np.array(classes))
 

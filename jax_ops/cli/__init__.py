@@ -5,7 +5,8 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from types import FrameType
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -35,7 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             _show_each_warning_as_one_line()
             options = arguments.parse(argv)
-            (info.show if options.command == "info" else run.run)(options)
+            if options.command == "info":
+                info.show(options)
+            else:
+                run.run(options)
             sys.stdout.flush()
         return 0
     except BrokenPipeError:
@@ -53,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             signal.signal(number, handler)
 
 
-def _exit_on_signal(number: int, frame: Any) -> None:
+def _exit_on_signal(number: int, frame: FrameType | None) -> None:
     sys.exit(128 + number)
 
 
@@ -70,7 +74,7 @@ def _describe(error: Exception) -> str:
 def _show_each_warning_as_one_line() -> None:
     seen = set()
 
-    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+    def show(message: Warning | str, *_: object, **__: object) -> None:
         if str(message) not in seen:  # a file is read twice
             seen.add(str(message))
             _say(f"warning: {arguments.spell_as_flags(str(message))}")

@@ -42,13 +42,23 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def _add_task(parser: argparse.ArgumentParser, task: Task) -> None:
+def _add_task(parser: argparse.ArgumentParser, task: Task[object]) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub id or a folder")
     add("file", metavar="FILE", nargs="?", help="default: standard input")
     add("-o", "--output", metavar="OUT", help="a file for the JSON Lines; or for embed, a .npy file")
-    for keyword, how in task.keywords.items():
-        add(_flag(keyword), default=argparse.SUPPRESS, **how)
+    for keyword, flag in task.keywords.items():
+        if flag.kind is bool:
+            add(_flag(keyword), default=argparse.SUPPRESS, action=argparse.BooleanOptionalAction, help=flag.help)
+        else:
+            add(
+                _flag(keyword),
+                default=argparse.SUPPRESS,
+                type=flag.kind,
+                metavar=flag.metavar,
+                choices=flag.choices,
+                help=flag.help,
+            )
 
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=FORMATS, type=str.lower, help="default: by the extension, or else by the first character")

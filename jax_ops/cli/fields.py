@@ -1,15 +1,23 @@
 """A record, and how its fields are found by name."""
 
+import enum
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-NO_ID: Any = object()
+JsonValue: TypeAlias = "str | float | bool | list[JsonValue] | dict[str, JsonValue] | None"
+Value = str | list[dict[str, JsonValue]]  # a text, or the messages of a chat
+
+
+class Absent(enum.Enum):
+    """Unlike None, which is an id that JSON can spell."""
+
+    ID = enum.auto()
 
 
 class Record(NamedTuple):
     line: int  # where it starts
-    values: tuple[Any, ...]
-    id: Any = NO_ID
+    values: tuple[Value, ...]
+    id: "JsonValue | Absent" = Absent.ID
 
 
 def fold(name: str) -> str:

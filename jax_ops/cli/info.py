@@ -3,7 +3,6 @@
 import argparse
 import collections
 import importlib.metadata
-from typing import Any
 
 import jax
 
@@ -13,7 +12,7 @@ from jax_ops.cli.loading import load_model
 
 def show(options: argparse.Namespace) -> None:
     kinds = collections.Counter(device.device_kind for device in jax.local_devices())
-    facts: dict[str, Any] = {
+    facts: dict[str, object] = {
         "jax_ops": _version(),
         "jax": jax.__version__,
         "devices": [f"{count} x {kind}" for kind, count in kinds.items()],

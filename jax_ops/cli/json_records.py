@@ -4,9 +4,8 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from jax_ops.cli.fields import NO_ID, Record, find, missing
+from jax_ops.cli.fields import Absent, JsonValue, Record, Value, find, missing
 from jax_ops.cli.lines import TOO_LARGE, Lines, is_too_large
 
 MAX_ID_DEPTH = 32
@@ -19,7 +18,7 @@ _LONGEST_CUT_TOKEN = len("\\ud83d\\ude00")
 def read_json(lines: Lines, fields: Sequence[str]) -> Iterator[Record]:
     wanted = {*fields, "id"}
 
-    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def as_dict(pairs: list[tuple[str, JsonValue]]) -> dict[str, JsonValue]:
         if len(content := dict(pairs)) < len(pairs):
             for field in wanted & content.keys():
                 find(field, [name for name, _ in pairs])
@@ -80,7 +79,7 @@ class _Document:
         with _faults_at(self._lines, number):
             return _as_record(number, content, fields)
 
-    def _value(self) -> Any:
+    def _value(self) -> JsonValue:
         while True:
             try:
                 with _faults_at(self._lines, self._number):
@@ -105,7 +104,8 @@ class _Document:
 
     def _skip(self, character: str) -> bool:
         is_there = self._peek() == character
-        self._place += is_there
+        if is_there:
+            self._place += 1
         return is_there
 
     def _pass(self, end: int) -> None:
@@ -123,23 +123,31 @@ class _Document:
         return True
 
 
-def _as_record(number: int, content: Any, fields: Sequence[str]) -> Record:
+def _as_record(number: int, content: JsonValue, fields: Sequence[str]) -> Record:
     if not isinstance(content, dict):
         raise ValueError(f"holds {_kind(content)}, but a record is an object")
-    names, stored, values = list(content), list(content.values()), []
+    names, stored = list(content), list(content.values())
+    values = []
     for field in fields:
         if (place := find(field, names)) is None:
             raise ValueError(missing(field, names))
-        value = stored[place]
-        is_chat = isinstance(value, list) and value and all(isinstance(message, dict) for message in value)
-        if not isinstance(value, str) and not is_chat:  # whether the task takes a chat is for the model to say
-            raise ValueError(f"the field {field!r} must be a string, but is {_kind(value)}")
-        values.append(value)
+        values.append(_checked_value(field, stored[place]))
     place = find("id", names)
-    return Record(number, tuple(values), NO_ID if place is None else _checked_id(stored[place]))
+    return Record(number, tuple(values), Absent.ID if place is None else _checked_id(stored[place]))
 
 
-def _checked_id(value: Any, depth: int = 0) -> Any:
+def _checked_value(field: str, value: JsonValue) -> Value:
+    """Whether the task takes a chat is for the model to say."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and value:
+        messages = [message for message in value if isinstance(message, dict)]
+        if len(messages) == len(value):
+            return messages
+    raise ValueError(f"the field {field!r} must be a string, but is {_kind(value)}")
+
+
+def _checked_id(value: JsonValue, depth: int = 0) -> JsonValue:
     """An id is written out again, so it must be JSON that any reader takes."""
     if depth > MAX_ID_DEPTH:
         raise RecursionError
@@ -151,6 +159,6 @@ def _checked_id(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def _kind(value: Any) -> str:
+def _kind(value: JsonValue) -> str:
     kinds = {str: "a string", list: "an array", dict: "an object", int: "a number"}
     return kinds.get(type(value)) or json.dumps(value)

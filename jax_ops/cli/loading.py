@@ -3,12 +3,15 @@
 import argparse
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
+if TYPE_CHECKING:
+    from jax_ops.text.model import TextModel
 
-def load_model(options: argparse.Namespace) -> Any:
+
+def load_model(options: argparse.Namespace) -> "TextModel":
     from jax_ops.text import load  # slow to import, and a mistake in the arguments or the input need not wait for it
 
     _cache_compiled_programs()

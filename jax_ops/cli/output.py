@@ -13,7 +13,7 @@ import sys
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, BinaryIO
+from typing import BinaryIO, TextIO
 
 import numpy as np
 
@@ -26,7 +26,7 @@ _MOST_LINKS = 40
 _DESCRIPTOR = re.compile(rf"/(?:dev|proc/{os.getpid()}(?:/task/\d+)?)/fd/(\d+)")
 
 
-def is_same_file(path: str, stream: Any) -> bool:
+def is_same_file(path: str, stream: BinaryIO | TextIO) -> bool:
     try:
         return os.path.samestat(os.stat(path), os.fstat(stream.fileno()))
     except OSError:
@@ -118,14 +118,14 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
             os.remove(draft)
 
 
-def write_json_lines(file: BinaryIO, rows: Iterable[Mapping[str, Any]]) -> None:
+def write_json_lines(file: BinaryIO, rows: Iterable[Mapping[str, object]]) -> None:
     for row in rows:
         line = ", ".join(f'"{name}": {_to_json(value)}' for name, value in row.items())
         file.write(f"{{{line}}}\n".encode(errors="backslashreplace"))  # for half a surrogate pair, that is JSON too
         file.flush()  # the next result may be long in coming
 
 
-def _to_json(value: Any) -> str:
+def _to_json(value: object) -> str:
     if isinstance(value, np.ndarray):
         return _vector_format(len(value)) % tuple(value.tolist())
     text = json.dumps(value, ensure_ascii=False, default=lambda number: float(str(number)))

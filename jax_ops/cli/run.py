@@ -10,17 +10,22 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 from tqdm import tqdm
 
 from jax_ops.cli import loading
-from jax_ops.cli.fields import NO_ID, Record
+from jax_ops.cli.fields import Absent, Record, Value
 from jax_ops.cli.lines import InputError, Lines
 from jax_ops.cli.output import feeds_back, is_same_file, open_output, write_json_lines, write_npy, writes_npy
 from jax_ops.cli.records import read_records
 from jax_ops.cli.tasks import TASKS
+from jax_ops.engine.feed import Ready
+from jax_ops.engine.requests import RecordError
+
+if TYPE_CHECKING:
+    from jax_ops.text.results import Result
 
 _SECOND_PROMPT_SECONDS = 0.5
 
@@ -43,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
         results = job.results(itertools.chain(first, rest), is_file=is_named_file or _is_redirected_file(options))
         with tqdm(results, total=total, unit=" records", disable=output.isatty() or None) as bar:
             if as_npy:
-                write_npy(output, (vector for _, vector in bar), job.model.describe()["embedding_size"])
+                write_npy(output, (np.asarray(vector) for _, vector in bar), job.model.describe()["embedding_size"])
             else:
                 write_json_lines(output, itertools.starmap(job.to_json, bar))
 
@@ -60,10 +65,15 @@ def _read(options: argparse.Namespace, output: BinaryIO, as_npy: bool) -> Iterat
         if stream.isatty():
             print("jax-ops: reading from the terminal; Ctrl-D ends the input", file=sys.stderr)
         lines = Lines(stream, _input_name(options), options.encoding)
-        how = {"format": options.format, "renamed": bool(options.field), "quotes": not options.no_quotes}
-        yield from read_records(lines, options.field or fields, **how)
+        yield from read_records(
+            lines,
+            options.field or fields,
+            format=options.format,
+            renamed=bool(options.field),
+            quotes=not options.no_quotes,
+        )
     if as_npy and (count := lines.blank_rows):
-        skipped = f"{count} blank row{' was' if count == 1 else 's were'} skipped"
+        skipped = "1 blank row was skipped" if count == 1 else f"{count} blank rows were skipped"
         warnings.warn(f"{lines.name}: {skipped}, so {options.output} has fewer rows than the input", stacklevel=1)
 
 
@@ -111,44 +121,38 @@ class _Job:
         self._pending: collections.deque[Record] = collections.deque()
         self._answered = 0
 
-    def results(self, records: Iterable[Record], *, is_file: bool) -> Iterator[tuple[Record, Any]]:
-        from jax_ops.engine.feed import Ready
-
+    def results(self, records: Iterable[Record], *, is_file: bool) -> Iterator[tuple[Record, "Result"]]:
         values = map(self._take, records)
         return self._match(self.model.stream(self._command, Ready(values) if is_file else values, **self._keywords))
 
     def show_as_generated(self, record: Record) -> None:
-        prompt, show = self._take(record), lambda text: print(text, end="", flush=True)
+        [prompt] = record.values
+        self._take(record)
         with self._naming_lines():
-            self.model.generate(prompt, on_text=show, **self._keywords)
+            self.model.generate(prompt, on_text=lambda text: print(text, end="", flush=True), **self._keywords)
         print()
 
-    def to_json(self, record: Record, result: Any) -> dict[str, Any]:
-        return ({} if record.id is NO_ID else {"id": record.id}) | self._task.to_json(result)
+    def to_json(self, record: Record, result: "Result") -> dict[str, object]:
+        fields = self._task.to_json(result)
+        return fields if record.id is Absent.ID else {"id": record.id, **fields}
 
-    def _take(self, record: Record) -> Any:
+    def _take(self, record: Record) -> Value | tuple[Value, ...]:
         self._pending.append(record._replace(values=()))
         return record.values if len(record.values) > 1 else record.values[0]
 
-    def _match(self, results: Iterable[Any]) -> Iterator[tuple[Record, Any]]:
+    def _match(self, results: Iterable["Result"]) -> Iterator[tuple[Record, "Result"]]:
         with self._naming_lines():
             for result in results:
-                record, self._answered = self._pending.popleft(), self._answered + 1
-                if not _is_finite(result):
+                record = self._pending.popleft()
+                self._answered += 1
+                if not np.isfinite(self._task.numbers(result)).all():
                     raise InputError(self._name, record.line, "the model's result is not finite; try --dtype float32")
                 yield record, result
 
     @contextlib.contextmanager
     def _naming_lines(self) -> Iterator[None]:
-        from jax_ops.engine.requests import RecordError
-
         try:
             yield
         except RecordError as error:
             line = self._pending[error.index - self._answered].line
             raise InputError(self._name, line, f"the record {error.reason}") from None
-
-
-def _is_finite(result: Any) -> bool:
-    numbers = result if isinstance(result, np.ndarray | np.floating) else getattr(result, "score", 0)
-    return bool(np.isfinite([*result.probabilities.values()] if hasattr(result, "probabilities") else numbers).all())

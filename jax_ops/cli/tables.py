@@ -3,9 +3,9 @@
 import csv
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax_ops.cli.fields import NO_ID, Record, find, fold, missing
+from jax_ops.cli.fields import Absent, Record, find, fold, missing
 from jax_ops.cli.lines import MAX_RECORD_BYTES, TOO_LARGE, Lines, byte_size
 
 DELIMITERS = ",;\t|"
@@ -18,7 +18,8 @@ _Numbered = Iterator[tuple[int, str]]
 class _Header(NamedTuple):
     line: int
     names: list[str]
-    dialect: dict[str, Any]
+    delimiter: str
+    skips_spaces: bool  # after a delimiter
 
 
 def read_table(lines: Lines, fields: Sequence[str], usual_delimiter: str, quotes: bool) -> Iterator[Record]:
@@ -38,14 +39,15 @@ def read_table(lines: Lines, fields: Sequence[str], usual_delimiter: str, quotes
             continue
         if len(cells) < width or _filled(cells[width:]):
             remedy = "a field with a delimiter or a line break in it needs quotes"
-            count = f"{len(cells)} field{'s' * (len(cells) > 1)}"
+            count = f"{len(cells)} fields" if len(cells) > 1 else "1 field"
             raise lines.error(number, f"has {count}, but the header has {width}; {remedy}")
         if width > 1 and cells[:width] == header.names:
             if not has_repeated:
                 lines.warn(number, "repeats the header; such lines are skipped")
             has_repeated = True
             continue
-        yield Record(number, tuple(cells[place] for place in places), NO_ID if id_place is None else cells[id_place])
+        values = tuple(cells[place] for place in places)
+        yield Record(number, values, Absent.ID if id_place is None else cells[id_place])
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -89,8 +91,7 @@ def _header(number: int, line: str, names: list[str], delimiter: str) -> _Header
     is_one_column = len(names) == 1  # then a comma is part of the text, with quotes or without
     while not names[-1].strip():
         names.pop()
-    dialect = {"delimiter": _NO_DELIMITER if is_one_column else delimiter, "skipinitialspace": f"{delimiter} " in line}
-    return _Header(number, names, dialect)
+    return _Header(number, names, _NO_DELIMITER if is_one_column else delimiter, skips_spaces=f"{delimiter} " in line)
 
 
 def _rows(lines: Lines, numbered: _Numbered, header: _Header, quotes: bool) -> Iterator[tuple[int, list[str]]]:
@@ -107,10 +108,15 @@ def _rows(lines: Lines, numbered: _Numbered, header: _Header, quotes: bool) -> I
             yield line
 
     remedy = "if the file does not quote its fields, give --no-quotes"
-    tabs_in_a_row = len(header.names) - 1 if header.dialect["delimiter"] == "\t" else -1
+    tabs_in_a_row = len(header.names) - 1 if header.delimiter == "\t" else -1
     try:
-        quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-        for cells in csv.reader(feed(), strict=True, quoting=quoting, **header.dialect):
+        for cells in csv.reader(
+            feed(),
+            delimiter=header.delimiter,
+            skipinitialspace=header.skips_spaces,
+            quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+            strict=True,
+        ):
             if tabs == {(False, tabs_in_a_row), (True, tabs_in_a_row)}:
                 raise lines.error(start, f"a quote joins this line to others that look like rows; {remedy}")
             yield start, cells

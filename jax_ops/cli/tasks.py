@@ -1,57 +1,86 @@
 """What each task reads, takes as flags and writes."""
 
-import argparse
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from jax_ops.text import Answer, Classification
+
+_Result = TypeVar("_Result")
 
 
-class Task(NamedTuple):
+class Flag(NamedTuple):
+    """How the command reads a keyword of the model's method. A `bool` is a pair of flags, `--x` and `--no-x`."""
+
+    kind: type
+    metavar: str | None
+    help: str
+    choices: tuple[str, ...] | None = None
+
+
+class Task(NamedTuple, Generic[_Result]):
     help: str
     fields: tuple[str, ...]
-    keywords: dict[str, dict[str, Any]]  # of the model's method, each with how argparse is to read its flag
-    to_json: Callable[[Any], dict[str, Any]]
+    keywords: dict[str, Flag]
+    to_json: Callable[[_Result], dict[str, object]]
+    numbers: Callable[[_Result], ArrayLike]  # those of a result that an overflow would spoil
 
 
-def _flag(kind: type, metavar: str, help: str) -> dict[str, Any]:
-    return {"type": kind, "metavar": metavar, "help": help}
+def _answer_to_json(answer: "Answer") -> dict[str, object]:
+    return {"answer": answer.text, "start": answer.start, "end": answer.end, "score": answer.score}
 
 
-_MAX_LENGTH = {"max_length": _flag(int, "N", "the most tokens that the model reads at once (default: its limit)")}
+def _probabilities(classification: "Classification") -> list[float]:
+    return list(classification.probabilities.values())
 
-TASKS = {
+
+_MAX_LENGTH = {"max_length": Flag(int, "N", "the most tokens that the model reads at once (default: its limit)")}
+
+TASKS: dict[str, Task[Any]] = {
     "embed": Task(
         "a vector for each text",
         ("text",),
         {
-            "prefix": _flag(str, "TEXT", 'put before every text, such as "query: "'),
+            "prefix": Flag(str, "TEXT", 'put before every text, such as "query: "'),
             **_MAX_LENGTH,
-            "pooling": {"choices": ["mean", "cls", "max"], "help": "default: what the checkpoint says"},
-            "normalize": {"action": argparse.BooleanOptionalAction, "help": "scale each vector to length 1"},
+            "pooling": Flag(str, None, "default: what the checkpoint says", choices=("mean", "cls", "max")),
+            "normalize": Flag(bool, None, "scale each vector to length 1"),
         },
-        lambda embedding: {"embedding": embedding},
+        to_json=lambda embedding: {"embedding": embedding},
+        numbers=lambda embedding: embedding,
     ),
     "rerank": Task(
-        "how well each passage fits its query", ("query", "passage"), _MAX_LENGTH, lambda logit: {"logit": logit}
+        "how well each passage fits its query",
+        ("query", "passage"),
+        _MAX_LENGTH,
+        to_json=lambda logit: {"logit": logit},
+        numbers=lambda logit: logit,
     ),
     "answer": Task(
         "the span of each context that answers its question",
         ("question", "context"),
         _MAX_LENGTH,
-        lambda found: {"answer": found.text, "start": found.start, "end": found.end, "score": found.score},
+        to_json=_answer_to_json,
+        numbers=lambda answer: answer.score,
     ),
-    "classify": Task("a label for each text", ("text",), _MAX_LENGTH, dataclasses.asdict),
+    "classify": Task(
+        "a label for each text", ("text",), _MAX_LENGTH, to_json=dataclasses.asdict, numbers=_probabilities
+    ),
     "generate": Task(
         "a continuation of each prompt",
         ("prompt",),
         {
-            "max_new_tokens": _flag(int, "N", "default: 64"),
-            "num_beams": _flag(int, "N", "more than 1 is beam search"),
-            "temperature": _flag(float, "T", "0, the default, is greedy"),
-            "top_k": _flag(int, "K", "sample among the K likeliest tokens"),
-            "top_p": _flag(float, "P", "sample among the likeliest tokens that add up to P"),
-            "seed": _flag(int, "N", "the same seed repeats a sample (default: 0)"),
+            "max_new_tokens": Flag(int, "N", "default: 64"),
+            "num_beams": Flag(int, "N", "more than 1 is beam search"),
+            "temperature": Flag(float, "T", "0, the default, is greedy"),
+            "top_k": Flag(int, "K", "sample among the K likeliest tokens"),
+            "top_p": Flag(float, "P", "sample among the likeliest tokens that add up to P"),
+            "seed": Flag(int, "N", "the same seed repeats a sample (default: 0)"),
         },
-        lambda generation: dataclasses.asdict(generation) | {"ids": [int(token) for token in generation.ids]},
+        to_json=dataclasses.asdict,
+        numbers=lambda generation: (),
     ),
 }

@@ -1,9 +1,10 @@
 """What an encoder's checkpoint says about its use: in the files of sentence-transformers, or the tokenizer's."""
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.text.tokenize.classes import Json
 from jax_ops.text.tokenize.settings import TokenizerSettings, read_module_config
 
 POOLINGS = ("mean", "cls", "max")
@@ -19,16 +20,22 @@ class Defaults:
     lowercase: bool
     prefix: str  # the default prompt of an embedding model
     classifier_prefix: str  # that of a cross-encoder, which goes before the first text
-    pooling: str = "mean"
-    pools_prefix: bool = True
-    normalize: bool = False
+    pooling: str
+    pools_prefix: bool
+    normalize: bool
+
+
+class _Pooling(NamedTuple):
+    mode: str = "mean"
+    includes_prompt: bool = True
 
 
 def read_defaults(checkpoint: Checkpoint, longest: int, tokenizer: TokenizerSettings) -> Defaults:
     """`longest` is the most tokens that the model has positions for."""
     module_file, module = read_module_config(checkpoint)
-    for option in filter(module.get, _UNSUPPORTED_MODULE_OPTIONS):
-        raise checkpoint.error(f"{module_file}: the option {option} is not supported")
+    for option in _UNSUPPORTED_MODULE_OPTIONS:
+        if module.get(option):
+            raise checkpoint.error(f"{module_file}: the option {option} is not supported")
     usage = checkpoint.json(_USAGE_FILE)
     if usage.get("truncate_dim"):
         raise checkpoint.error(f"{_USAGE_FILE}: the option truncate_dim is not supported")
@@ -42,17 +49,21 @@ def read_defaults(checkpoint: Checkpoint, longest: int, tokenizer: TokenizerSett
     )
     if not isinstance(limit, int | float) or limit < 1:
         raise checkpoint.error(f"max_seq_length or model_max_length must be a number from 1 on, got {limit!r}")
-    prompt, is_cross_encoder = _read_prompt(checkpoint, usage), usage.get("model_type") == "CrossEncoder"
+    prompt = _read_prompt(checkpoint, usage)
+    is_cross_encoder = usage.get("model_type") == "CrossEncoder"  # a class of sentence-transformers
+    pooling, normalize = _read_modules(checkpoint)
     return Defaults(
         max_length=int(min(limit, longest)),
         lowercase=bool(module.get("do_lower_case")),
         prefix="" if is_cross_encoder else prompt,
         classifier_prefix=prompt if is_cross_encoder and checkpoint.file("modules.json") else "",
-        **_read_modules(checkpoint),
+        pooling=pooling.mode,
+        pools_prefix=pooling.includes_prompt,
+        normalize=normalize,
     )
 
 
-def _read_prompt(checkpoint: Checkpoint, usage: dict[str, Any]) -> str:
+def _read_prompt(checkpoint: Checkpoint, usage: Json) -> str:
     name, prompts = usage.get("default_prompt_name"), usage.get("prompts") or {}
     if name is None:
         return ""
@@ -63,21 +74,22 @@ def _read_prompt(checkpoint: Checkpoint, usage: dict[str, Any]) -> str:
     raise checkpoint.error(f"{_USAGE_FILE}: default_prompt_name is {name!r:.60}, but prompts has no such text")
 
 
-def _read_modules(checkpoint: Checkpoint) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _read_modules(checkpoint: Checkpoint) -> tuple[_Pooling, bool]:
+    """How the checkpoint pools, and whether it normalises."""
+    pooling, normalize = _Pooling(), False
     for module in checkpoint.json("modules.json", list):
         kind, path = (str(module.get("type")), module.get("path")) if isinstance(module, dict) else (repr(module), "")
         name = kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else None
         if name == "Pooling":
-            found |= _read_pooling(checkpoint, f"{path}/config.json")
+            pooling = _read_pooling(checkpoint, f"{path}/config.json")
         elif name == "Normalize":
-            found["normalize"] = True
+            normalize = True
         elif name != "Transformer" or path:
             raise checkpoint.error(f"modules.json: the module {kind} at {path!r} is not supported")
-    return found
+    return pooling, normalize
 
 
-def _read_pooling(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+def _read_pooling(checkpoint: Checkpoint, name: str) -> _Pooling:
     if not (settings := checkpoint.json(name)):
         raise checkpoint.error(f"has no {name}, which modules.json asks for")
     flags = [
@@ -87,4 +99,4 @@ def _read_pooling(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     mode = "+".join(map(str, modes)) if isinstance(modes, list) else modes
     if mode not in POOLINGS:
         raise checkpoint.error(f"{name}: the pooling {mode} is not supported, only {', '.join(POOLINGS)}")
-    return {"pooling": mode, "pools_prefix": settings.get("include_prompt", True)}
+    return _Pooling(mode, settings.get("include_prompt", True))

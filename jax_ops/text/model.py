@@ -246,9 +246,9 @@ class TextModel(abc.ABC):
     ) -> Iterator[Generation]: ...
 
     @overload
-    def stream(self, task: str, records: Iterable[Prompt | Sequence[str]], **options: Option) -> Iterator[Result]: ...
+    def stream(self, task: str, records: Iterable[object], **options: Option) -> Iterator[Result]: ...
 
-    def stream(self, task: str, records: Iterable[Prompt | Sequence[str]], **options: Option) -> Iterator[Result]:
+    def stream(self, task: str, records: Iterable[object], **options: Option) -> Iterator[Result]:
         """Runs a task in memory that does not grow with the number of records.
 
         An iterator is read on another thread, so that results come while it waits. If it fails, or a record is wrong,

@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 
-from jax_ops.cli.fields import NO_ID
+from jax_ops.cli.fields import Absent
 from jax_ops.cli.lines import MAX_RECORD_BYTES, Lines
 from jax_ops.cli.records import read_records
 
@@ -170,7 +170,7 @@ def test_the_remedies_that_the_messages_name_work():
     ],
 )
 def test_plain_text_has_one_record_for_each_line(content, expected):
-    assert read("a.txt", content) == [(n, (text,), NO_ID) for n, text in enumerate(expected, 1)]
+    assert read("a.txt", content) == [(n, (text,), Absent.ID) for n, text in enumerate(expected, 1)]
 
 
 def test_a_table_of_one_column_keeps_its_commas_and_empty_fields():
@@ -184,7 +184,7 @@ def test_structure_that_is_read_as_plain_text_gets_a_warning(name, content):
 
 
 def test_pairs_are_found_by_name_and_need_no_format():
-    assert read("standard input", "Passage\tQuery\np\tq\n", ("query", "passage")) == [(2, ("q", "p"), NO_ID)]
+    assert read("standard input", "Passage\tQuery\np\tq\n", ("query", "passage")) == [(2, ("q", "p"), Absent.ID)]
 
 
 class Endless(io.RawIOBase):

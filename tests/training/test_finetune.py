@@ -28,11 +28,11 @@ def test_learns_and_saves_a_classifier(tmp_path, capsys):
 @pytest.mark.parametrize(
     "content, message",
     [
-        ("", "no column 'text'"),
-        ("text,class\na,b\n", "no column 'label', only ['text', 'class']"),
-        ("text,label\na,x\nb,c,y\n", "line 3 does not have as many fields"),
-        ("text,label\na,x\nb\n", "line 3 does not have as many fields"),
-        ("text,label\na, \n", "line 2 has no label"),
+        ("", "two labels or more, got []"),
+        ("text,class\na,b\n", "no field 'label', only 'text', 'class'; --text-column or --label-column names"),
+        ("text,label\na,x\nb,c,y\n", "line 3: has 3 fields, but the header has 2"),
+        ("text,label\na,x\nb\n", "line 3: has 1 field, but the header has 2"),
+        ("text,label\na, \n", "line 2: has no label"),
         ("text,label\na,x\nb,x\n", "two labels or more, got ['x']"),
         ('text,label\n"a,x\nb,y\n', "unexpected end of data"),
     ],

@@ -135,4 +135,5 @@ def _share_room(first: int, second: int, room: int) -> tuple[int, int]:
 
 def _warn_of_truncation(count: int, what: str, limit: int) -> None:
     if count:
-        warn_caller(f"{count} {what}{' was' if count == 1 else 's were'} truncated to {limit} tokens")
+        counted = f"1 {what} was" if count == 1 else f"{count} {what}s were"
+        warn_caller(f"{counted} truncated to {limit} tokens")

@@ -4,12 +4,15 @@ import array
 import collections
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import TypeVar
 
 from tokenizers import Encoding, Tokenizer
 
 from jax_ops.engine.packing import Ids, as_ids
 from jax_ops.text.tokenize.word_piece import WordPiece
+
+_Record = TypeVar("_Record")
+_Encoded = TypeVar("_Encoded")
 
 # A chunk is large enough to keep every core busy inside the tokenizer, and small enough to start the device early.
 _CHUNK_RECORDS, _CHUNK_CHARACTERS, _CHUNKS_AHEAD = 2048, 500_000, 6
@@ -36,7 +39,7 @@ class Encoder:
 
 def encode_starts(tokenizer: Tokenizer, texts: list[str], tokens: int) -> list[Encoding]:
     """Of each text, enough that its first `tokens` ids are those of the whole."""
-    encodings: list[Any] = [None] * len(texts)
+    encodings: dict[int, Encoding] = {}
     unsure, wanted = list(range(len(texts))), tokens + _UNSETTLED_TOKENS
     characters = wanted * _CHARACTERS_A_TOKEN
     while unsure:
@@ -45,17 +48,17 @@ def encode_starts(tokenizer: Tokenizer, texts: list[str], tokens: int) -> list[E
             encodings[i] = encoding
         unsure = [i for i in unsure if len(texts[i]) > characters and len(encodings[i]) < wanted]
         characters *= 4
-    return encodings
+    return [encodings[i] for i in range(len(texts))]
 
 
 def encode_ahead(
-    records: Iterable[Any], size: Callable[[Any], int], encode: Callable[[list[Any]], Iterable[Any]]
-) -> Iterator[Any]:
+    records: Iterable[_Record], size: Callable[[_Record], int], encode: Callable[[list[_Record]], Iterable[_Encoded]]
+) -> Iterator[_Encoded]:
     """What `encode` gives for each record, worked out a few chunks ahead on other threads.
 
     Both tokenizers release the GIL while they work. `records` is read on the calling thread.
     """
-    pending: collections.deque[Future[Iterable[Any]]] = collections.deque()
+    pending: collections.deque[Future[Iterable[_Encoded]]] = collections.deque()
     pool = ThreadPoolExecutor(_CHUNKS_AHEAD, "jax_ops-tokenizer")
     try:
         chunk, characters = [], 0

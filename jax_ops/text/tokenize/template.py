@@ -1,6 +1,6 @@
 """Where the special tokens go."""
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from jax_ops.checkpoint.reading import Checkpoint
 from jax_ops.engine.packing import Ids, as_ids
@@ -17,7 +17,8 @@ class Template:
         probe.truncate(0)
         probe.pad(1, pad_id=_PROBE)
         single, pair = tokenizer.post_process(probe), tokenizer.post_process(probe, probe)
-        (at,), (first, second) = ([i for i, id in enumerate(e.ids) if id == _PROBE] for e in (single, pair))
+        [at] = _probes(single)
+        first, second = _probes(pair)
         self._before, self._after = as_ids(single.ids[:at]), as_ids(single.ids[at + 1 :])
         self._pair_before, self._between = as_ids(pair.ids[:first]), as_ids(pair.ids[first + 1 : second])
         self.pair_after = as_ids(pair.ids[second + 1 :])
@@ -34,3 +35,7 @@ class Template:
         """The sequence, and where the second text starts in it."""
         head = self._pair_before + first + self._between
         return head + second + self.pair_after, len(head)
+
+
+def _probes(encoding: Encoding) -> list[int]:
+    return [place for place, token in enumerate(encoding.ids) if token == _PROBE]

@@ -5,7 +5,6 @@ token: sixteen cores of that cannot feed one H100. Here it is only asked how it 
 """
 
 import unicodedata
-from typing import Any
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
@@ -23,7 +22,7 @@ class WordPiece:
             and not any(token.normalized for token in tokenizer.get_added_tokens_decoder().values())
         )
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         model, self._normalizer, self._splitter = tokenizer.model, tokenizer.normalizer, tokenizer.pre_tokenizer
         self._native = _extension.WordPiece(
             tokenizer.get_vocab(with_added_tokens=False),
@@ -47,7 +46,8 @@ class WordPiece:
         """
         encoded = self._native.encode([text.encode() for text in texts], limit)
         if None in encoded:
-            self._learn(set().union(*(t[: 16 * limit] for t, ids in zip(texts, encoded, strict=True) if ids is None)))
+            left = (text for text, ids in zip(texts, encoded, strict=True) if ids is None)
+            self._learn(set("".join(text[: 16 * limit] for text in left)))
         return encoded
 
     def _learn(self, characters: set[str]) -> None:

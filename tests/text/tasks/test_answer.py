@@ -1,4 +1,4 @@
-"""Windows over long contexts, and spans as text. test_tasks.py holds whole answers against transformers'."""
+"""Windows over long contexts, and spans as text. test_encoder_tasks.py has whole answers from transformers."""
 
 import numpy as np
 import pytest

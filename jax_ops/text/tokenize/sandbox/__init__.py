@@ -57,7 +57,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         check_operator(budget, operator, left, right)
         return budget.keep(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: object, **kwargs: object) -> object:
+    def call(self, context: Context, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         budget = _BUDGET.get()
         budget.spend(len(args) + len(kwargs))
         if not isinstance(function, Macro):  # which pays as it runs
@@ -188,7 +188,7 @@ def _meter_body(node: nodes.Node) -> None:
         node.test = _through(_enter, node.test, _count(node.test), 0)
 
 
-def _meter_operands(node: Any) -> None:
+def _meter_operands(node: nodes.Node) -> None:
     if isinstance(node, nodes.Output):
         node.nodes = [part if isinstance(part, nodes.TemplateData) else _through(_write, part) for part in node.nodes]
     elif isinstance(node, nodes.Concat):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence, Sized
-from typing import Any
 
 from jinja2 import Environment
 from jinja2.sandbox import SandboxedFormatter
@@ -40,7 +39,7 @@ class CheckingFormatter(SandboxedFormatter):
         self._grow(self._budget.read(value))
         return super().convert_field(value, conversion)
 
-    def format_field(self, value: object, format_spec: str) -> Any:
+    def format_field(self, value: object, format_spec: str) -> str:
         self._grow(sum(map(int, re.findall(r"\d+", format_spec))))
         return super().format_field(value, format_spec)
 
