@@ -5,7 +5,6 @@ import glob
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -24,15 +23,15 @@ def is_hub_id(source: str | os.PathLike[str]) -> bool:
     if not isinstance(source, str) or os.path.exists(source):
         return False
     try:
-        huggingface_hub.utils.validate_repo_id(source)
+        huggingface_hub.utils.validate_repo_id(source)  # type: ignore[attr-defined]
     except errors.HFValidationError:
         return False
     return True
 
 
 class _NoBar(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "disable": True})
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
 class Snapshot:

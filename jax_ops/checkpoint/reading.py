@@ -2,26 +2,27 @@
 
 import json
 import os
-import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from jax.typing import DTypeLike
 
 from jax_ops.checkpoint import cache_gaps, files, hub
 from jax_ops.checkpoint.files import CONFIG, INDEX, WEIGHTS, Companions
 from jax_ops.checkpoint.hub import CheckpointError, first_line
+from jax_ops.checkpoint.weights import Weights
 
 Source = str | os.PathLike[str]
 
 _MODULES_WITH_WEIGHTS = ("Dense", "LayerNorm", "WeightedLayerPooling", "CNN", "LSTM")
 
 
-def as_dtype(dtype: Any) -> np.dtype:
+def as_dtype(dtype: DTypeLike | None) -> np.dtype[np.generic]:
     """One of the three float types, from the type or its name."""
     try:
         if dtype is not None and (found := jnp.dtype(dtype)) in (jnp.float32, jnp.float16, jnp.bfloat16):
@@ -108,7 +109,7 @@ class Checkpoint:
                 lacking.add(f"{folder}/{WEIGHTS}")
         return Companions(tuple((name, (self.folder / name).read_bytes()) for name in names), tuple(sorted(lacking)))
 
-    def weights(self, prefixes: Sequence[str] = ()) -> "Weights":
+    def weights(self, prefixes: Sequence[str] = ()) -> Weights:
         """The stored arrays, under their names without whichever of `prefixes` they have.
 
         As in transformers, a single file counts before an index, which may be left over from an earlier model.
@@ -124,9 +125,9 @@ class Checkpoint:
             names = sorted({str(shard) for shard in shards.values()})
             if self._snapshot:
                 self._snapshot.fetch(filter(files.is_inside, names))
-        return Weights(self, map(self._open, names), prefixes)
+        return Weights(map(self._open, names), prefixes, self.error)
 
-    def _open(self, name: str) -> Any:
+    def _open(self, name: str) -> safetensors.safe_open:
         if (path := self._stored(name)) is None:
             if self._snapshot and self._snapshot.has(name) is not False:
                 raise self._not_cached(name, self._snapshot)
@@ -172,49 +173,3 @@ def _without_pickled_twins(names: Sequence[str]) -> list[str]:
     """A module's pickled weights are copied, unopened, only where it has no others."""
     twins = {name.removesuffix(WEIGHTS) + files.PICKLED_WEIGHTS for name in names if name.endswith(f"/{WEIGHTS}")}
     return [name for name in names if name not in twins]
-
-
-class Weights:
-    """Stored arrays, read one at a time. `finish` makes sure that none was overlooked."""
-
-    def __init__(self, checkpoint: Checkpoint, opened: Iterable[Any], prefixes: Sequence[str]) -> None:
-        self._error = checkpoint.error
-        self._places: dict[str, tuple[Any, str]] = {}
-        for file in opened:
-            for stored in file.keys():  # noqa: SIM118 (not a dict)
-                name = stored.removeprefix(next(filter(stored.startswith, prefixes), ""))
-                name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-                if name in self._places:
-                    raise self._error(f"holds the weight {name} twice")
-                self._places[name] = file, stored
-        self._unread = set(self._places)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
-
-    def fall_back(self, name: str, twin: str) -> None:
-        """Reads the weight `name` from `twin` if only that is stored: of two tied weights, a file may keep either."""
-        if name not in self and twin in self:
-            self._places[name] = self._places.pop(twin)
-            self._unread = self._unread - {twin} | {name}
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self:
-            raise self._error(f"the weight {name} is missing")
-        file, stored = self._places[name]
-        return tuple(file.get_slice(stored).get_shape())
-
-    def take(self, name: str, shape: Sequence[int], dtype: Any) -> np.ndarray:
-        if (found := self.shape(name)) != tuple(shape):
-            raise self._error(f"the weight {name} has shape {found}, but {CONFIG} implies {tuple(shape)}")
-        file, stored = self._places[name]
-        if (kind := file.get_slice(stored).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
-            raise self._error(f"the weight {name} has the type {kind}, which is not supported")
-        self._unread.discard(name)
-        return file.get_tensor(stored).astype(dtype, copy=False)
-
-    def finish(self, ignore: str = "") -> None:
-        """Raises for a weight that was not taken, unless the regular expression `ignore` matches its whole name."""
-        if left := sorted(name for name in self._unread if not re.fullmatch(ignore, name)):
-            others = f" (nor are {len(left) - 1} more)" if left[1:] else ""
-            raise self._error(f"the weight {left[0]} is not part of any model that is supported{others}")

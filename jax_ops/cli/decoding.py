@@ -23,7 +23,7 @@ _WITHOUT_MARK = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 # Cyrillic or Japanese scores worse than this as Windows-1252. So may "£5", which is too short to judge.
 _MOST_CHAOS, _LEAST_EVIDENCE = 0.6, 8
 
-codecs.register_error("jax_ops.mark", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("jax_ops.mark", lambda error: (UNDECODED, error.end))
 
 
 class Stream(Protocol):

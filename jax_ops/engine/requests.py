@@ -5,7 +5,7 @@ import itertools
 import operator
 import traceback
 import warnings
-from typing import Any
+from typing import SupportsIndex
 
 
 class RecordError(ValueError):
@@ -19,8 +19,8 @@ class RecordError(ValueError):
         return f"{self.name}[{self.index}] {self.reason}"
 
 
-def as_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
+def as_count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < 1:
         raise ValueError(f"{name} must be a whole number from 1 on, got {value!r}")
     return operator.index(value)
 

@@ -1,8 +1,8 @@
 """Serves a padded call `[B, S]` with a model that computes on packed tokens."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,17 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_ops._core.arguments import Array
 from jax_ops.ops.ragged.batch import Ragged, take_rows
 
+Padded = Array | Sequence[Sequence[int]]
 Run = Callable[..., Ragged]
+Model = TypeVar("Model")  # a pytree
 
 
-def call_packed(run: Run, model: Any, key: jax.Array | None, ids: Any, mask: Any, *per_token: Any) -> jax.Array:
+def call_packed(
+    run: Run, model: Model, key: jax.Array | None, ids: Array, mask: Padded | None, *per_token: Array
+) -> jax.Array:
     """`run(model, key, Ragged ids, their columns, *per_token)` on the tokens that `mask` keeps, as `[B, S, E]`.
 
     The mask may have its zeros anywhere, and the result has zeros there. A batch that is sharded over explicit
@@ -32,7 +37,7 @@ def call_packed(run: Run, model: Any, key: jax.Array | None, ids: Any, mask: Any
 
     mesh, axes = sharding.mesh, sharding.spec[0]
 
-    def call_shard(model: Any, key: Any, *shards: jax.Array) -> jax.Array:
+    def call_shard(model: Model, key: jax.Array | None, *shards: jax.Array) -> jax.Array:
         if key is not None and axes:
             key = jax.random.fold_in(key, jax.lax.axis_index(axes))
         return _call(run, model, key, *shards)
@@ -41,14 +46,17 @@ def call_packed(run: Run, model: Any, key: jax.Array | None, ids: Any, mask: Any
     explicit = frozenset(mesh.explicit_axes)
 
     @jax.jit
-    def call_shards(*operands: Any) -> jax.Array:
+    def call_shards(*operands: Model | Array | None) -> jax.Array:
         placed = (jax.sharding.reshard(x, NamedSharding(mesh, spec)) for x, spec in zip(operands, specs, strict=True))
         return jax.shard_map(call_shard, mesh=mesh, in_specs=specs, out_specs=P(axes), axis_names=explicit)(*placed)
 
-    return call_shards(model, key, *arrays)
+    hidden: jax.Array = call_shards(model, key, *arrays)
+    return hidden
 
 
-def _call(run: Run, model: Any, key: Any, mask: Any, *per_token: Any) -> jax.Array:
+def _call(
+    run: Run, model: Model, key: jax.Array | None, mask: Array, *per_token: Array
+) -> jax.Array:
     length, rows = mask.shape[1], mask.size
     if not isinstance(mask, jax.core.Tracer):  # powers of two, so that few sizes are compiled
         rows = min(rows, 2 ** math.ceil(math.log2(max(1, int(mask.sum())))))

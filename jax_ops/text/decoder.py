@@ -3,8 +3,8 @@
 import numpy as np
 
 from jax_ops.checkpoint.reading import Checkpoint
-from jax_ops.models.decoder import Decoder
-from jax_ops.models.generation import Generator
+from jax_ops.engine.generation import Generator
+from jax_ops.models.decoder import CachedDecoder, Decoder
 from jax_ops.text.model import Fact, Tasks, TextModel
 from jax_ops.text.tasks.generate import TextGenerator
 from jax_ops.text.tokenize.chat import ChatTemplate
@@ -24,7 +24,7 @@ class DecoderModel(TextModel):
         tokenizer = read_tokenizer(checkpoint, settings)
         self._chat = ChatTemplate(checkpoint, settings)
         self._module = family.from_pretrained(checkpoint, dtype=dtype)
-        self._generator = Generator(self._module, max_batch_tokens)
+        self._generator = Generator(CachedDecoder.of(self._module), max_batch_tokens)
         config = self._module.config
         generate = TextGenerator(self._generator, tokenizer, self._chat, config.max_length, config.eos_ids)
         super().__init__(checkpoint, tokenizer, Tasks(generate=generate))

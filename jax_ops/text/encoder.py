@@ -5,10 +5,11 @@ from numpy.typing import NDArray
 from tokenizers import normalizers
 
 from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.models.encoder import Encoder
 from jax_ops.text.defaults import read_defaults
 from jax_ops.text.inputs import Texts, as_texts
 from jax_ops.text.model import Fact, Tasks, TextModel
-from jax_ops.text.runner import Encoder, Runner
+from jax_ops.text.runner import Runner
 from jax_ops.text.tasks.answer import Answerer
 from jax_ops.text.tasks.classify import Classifier
 from jax_ops.text.tasks.embed import Embedder

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from jax_ops.checkpoint.reading import Checkpoint
-from jax_ops.models.generation import Settings
+from jax_ops.engine.generation import Settings
 from jax_ops.text.inputs import Texts
 from jax_ops.text.results import Answer, Classification, Generation, Result
 from jax_ops.text.tasks.answer import Answerer
@@ -264,7 +264,8 @@ class TextModel(abc.ABC):
         """
         if task not in self.tasks:
             self._refuse(task)
-        return getattr(self._tasks, task).stream(records, **options)
+        results: Iterator[Result] = getattr(self._tasks, task).stream(records, **options)
+        return results
 
     @abc.abstractmethod
     def _facts(self) -> dict[str, Fact]:

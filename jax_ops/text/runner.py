@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,8 @@ from jax_ops._core import gpus
 from jax_ops.engine.feed import Bursts
 from jax_ops.engine.memory import out_of_memory_advice
 from jax_ops.engine.packing import Row, Shape, pack, plan_shapes, split
-from jax_ops.models import Bert
+from jax_ops.models.encoder import Encoder
 from jax_ops.ops.ragged.batch import Ragged, locate_rows
-
-Encoder: TypeAlias = Bert
 
 _BATCHES_IN_FLIGHT = 3
 _MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs the jnp references

@@ -9,9 +9,11 @@ import pytest
 from flax import nnx
 
 from jax_ops import Ragged
+from jax_ops.engine import decoding
+from jax_ops.engine.generation import Generator, Settings
 from jax_ops.engine.search import Prompts
-from jax_ops.models import Gpt2, Llama, decoding
-from jax_ops.models.generation import Generator, Settings
+from jax_ops.models import Gpt2, Llama
+from jax_ops.models.decoder import CachedDecoder
 from tests.fixtures.decoder_files import FAMILIES, FOLDER, NEW_TOKENS, column, module
 
 
@@ -84,8 +86,8 @@ def test_prompts_of_every_length_need_at_most_eight_programs(limit, budget, monk
         return {index: [0] * 64 for index in batch}
 
     monkeypatch.setattr(Generator, "_run_batch", run_batch)
-    generator = Generator(module("gpt2"), budget)
-    generator._config = type("Config", (), {"max_length": limit, "eos_ids": ()})
+    generator = Generator(CachedDecoder.of(module("gpt2")), budget)
+    generator.limits = generator.limits._replace(max_length=limit, eos_ids=())
     for length in np.unique(np.geomspace(1, limit, 300).round().astype(int)):
         prompts = [np.zeros(max(1, length // share), np.int32) for share in (1, 2, 3, 50, 1)]
         assert len(list(generator.run([prompts], Settings()))) == 5

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jax_ops import Ragged
 from jax_ops.models import Bert, pack_for_devices
-from jax_ops.models.bert_layers import dropout
+from jax_ops.models.parts import dropout
 from tests.fixtures.encoder_files import ENCODERS, NAMES, expected
 from tests.ops.test_contract import EVERY_ROUNDING
 

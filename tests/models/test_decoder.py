@@ -110,7 +110,11 @@ def test_an_output_matrix_of_its_own_overrules_tying(tmp_path):
         ("gpt2", {"n_layer": 3}, r"the weight h\.2\..* is missing"),
         ("gpt2", {"n_layer": 1}, r"the weight h\.1\..* is not part"),
         ("gpt2", {"n_head": 5}, "5 attention heads do not divide hidden size 32"),
-        ("llama", {"rope_scaling": {"type": "yarn"}}, "rope_type = 'yarn' is not supported"),
+        (
+            "llama",
+            {"rope_scaling": {"type": "dynamic"}},
+            "'dynamic' is not supported, only default, linear, llama3, yarn",
+        ),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "factor must be a positive number, got None"),
         ("llama", {"num_key_value_heads": 4}, r"k_proj.weight has shape \(64, 24\)"),
         ("llama", {"num_attention_heads": 0}, "num_attention_heads must be at least 1"),
@@ -125,7 +129,7 @@ def test_load_error_names_its_cause(family, config, message, tmp_path):
 def test_rope_in_the_older_config_format():
     def frequencies(**rope):
         config = {"hidden_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1, **rope}
-        return nnx.eval_shape(lambda: Llama(config, rngs=nnx.Rngs(0))).config.rope_frequencies
+        return nnx.eval_shape(lambda: Llama(config, rngs=nnx.Rngs(0))).config.block.rope.frequencies
 
     assert frequencies(rope_theta=100, rope_scaling=None) == pytest.approx([1, 0.1])
     assert frequencies(rope_scaling={"type": "linear", "factor": 2}) == pytest.approx([0.5, 0.005])

@@ -166,9 +166,9 @@ def clear_spare_rows(x: Ragged) -> Ragged:
     return Ragged(keep_rows(x.values, real_rows(x.offsets, len(x.values))), x.offsets, x.max_len)
 
 
-def take_rows(source: jax.Array, index: jax.Array, real: jax.Array | bool, fill: ArrayLike = 0) -> jax.Array:
+def take_rows(source: jax.Array, index: jax.Array, real: ArrayLike, fill: ArrayLike = 0) -> jax.Array:
     """`source[index]` where `real` holds and the index is in range, and `fill` elsewhere."""
-    real = real & (index >= 0) & (index < len(source))
+    real = (index >= 0) & (index < len(source)) & real
     if not source.size:
         return jnp.full((*index.shape, *source.shape[1:]), fill, source.dtype)
     real = real.reshape(real.shape + (1,) * (source.ndim - 1))

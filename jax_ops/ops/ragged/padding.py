@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax.typing import ArrayLike
 import jax.numpy as jnp
 
 from jax_ops._core import Fault, Implementation, Op, twin
@@ -24,7 +25,7 @@ def jagged_to_padded_dense(
     values: jax.Array,
     offsets: jax.Array,
     max_length: int,
-    padding_value: Any = 0,
+    padding_value: ArrayLike = 0,
     *,
     implementation: Implementation = None,
 ) -> jax.Array:

@@ -20,7 +20,7 @@ from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.ops.ragged.logits import bert_unpack_start_end_logits
 from jax_ops.text.inputs import Pair, Texts, as_pairs, check_pairs
 from jax_ops.text.results import Answer
-from jax_ops.text.runner import Encoder
+from jax_ops.models.encoder import Encoder
 from jax_ops.text.tasks.pipeline import Pipeline
 from jax_ops.text.tokenize.pieces import Piece
 from jax_ops.text.tokenize.rows import Question

@@ -14,7 +14,7 @@ from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.ops.ragged.pooling import nested_pool
 from jax_ops.text.defaults import POOLINGS
 from jax_ops.text.inputs import Texts, as_texts, check_text
-from jax_ops.text.runner import Encoder
+from jax_ops.models.encoder import Encoder
 from jax_ops.text.tasks.pipeline import Pipeline
 
 

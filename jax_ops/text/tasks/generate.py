@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
+from jax_ops.engine.generation import Generator, Settings
 from jax_ops.engine.memory import out_of_memory_advice
 from jax_ops.engine.requests import RecordError
-from jax_ops.models.generation import Generator, Settings
 from jax_ops.text.inputs import as_records, check_text
 from jax_ops.text.results import Generation
 from jax_ops.text.tokenize.chat import ChatTemplate, Message

@@ -5,16 +5,16 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jax_ops._core import Implementation, gpus
+from jax_ops.engine import decoding
+from jax_ops.engine.protocol import LanguageModel, PromptIds
 from jax_ops.engine.requests import RecordError, as_count, warn_caller
 from jax_ops.engine.search import NO_TOKEN, BeamSearch, Prompts, Sampling, Search
-from jax_ops.models import decoding
-from jax_ops.models.decoder_layers import Network
 
 _MOST_PROMPTS = 256  # that are read ahead and run together
 _LEAST_CAPACITY, _CAPACITIES = 256, 4  # of a row's cache; each capacity compiles two programs
@@ -46,7 +46,10 @@ class Settings:
     eos_ids: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("max_new_tokens", "num_beams", *["top_k"] * (self.top_k is not None)):
+        counts = ["max_new_tokens", "num_beams"]
+        if self.top_k is not None:
+            counts.append("top_k")
+        for name in counts:
             object.__setattr__(self, name, as_count(name, getattr(self, name)))
         if not isinstance(self.temperature, numbers.Real) or not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature must be a number from 0 on, got {self.temperature!r}")
@@ -77,30 +80,30 @@ class Generator:
         budget: The most cache slots, rows times capacity, that a batch of several prompts may take.
     """
 
-    def __init__(self, network: Network, budget: int | None = None, implementation: Implementation = None) -> None:
-        self._config = network.config
-        self._weights, structure = jax.tree.flatten(network)
+    def __init__(self, model: LanguageModel, budget: int | None = None, implementation: Implementation = None) -> None:
+        self.limits = model.limits
+        self._weights, structure = jax.tree.flatten(model)
         device = _device_of(self._weights[0])
         pace = _CPU_PACE if device.platform == "cpu" else _GPU_PACE if gpus.run_kernels([device]) else _PADDING_GPU_PACE
         self._pace = pace
         self._plan = decoding.Plan(structure, implementation, pace.prefill_tokens, pace.steps_between_checks)
         if budget is None:
-            budget = self._default_budget(device, network.dtype)
+            budget = self._default_budget(device)
         self.budget = as_count("max_batch_tokens", budget)
 
-    def check(self, index: int, ids: Any, prefix: Any = ()) -> np.ndarray:
+    def check(self, index: int, ids: PromptIds, prefix: PromptIds = ()) -> np.ndarray:
         """Prompt number `index` as `run` takes it, after the ids of its soft prompt."""
-        config, ids = self._config, np.asarray(ids)
+        limits, ids = self.limits, np.asarray(ids)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise RecordError("prompts", index, f"must be a list of ids, got {ids.dtype}{list(ids.shape)}")
         if not len(prefix) + len(ids):
-            if not config.start_ids:
+            if not limits.start_ids:
                 raise RecordError("prompts", index, "is empty, and the model has no bos_token_id to start from")
-            ids = np.array(config.start_ids)
-        if (wrong := ids[(ids < 0) | (ids >= config.vocab_size)]).size:
-            raise RecordError("prompts", index, f"has the id {wrong[0]}, but vocab_size is {config.vocab_size}")
-        if (length := len(prefix) + len(ids)) > config.max_length:
-            raise RecordError("prompts", index, f"has {length} tokens, but the model's limit is {config.max_length}")
+            ids = np.array(limits.start_ids)
+        if (wrong := ids[(ids < 0) | (ids >= limits.vocab_size)]).size:
+            raise RecordError("prompts", index, f"has the id {wrong[0]}, but vocab_size is {limits.vocab_size}")
+        if (length := len(prefix) + len(ids)) > limits.max_length:
+            raise RecordError("prompts", index, f"has {length} tokens, but the model's limit is {limits.max_length}")
         return np.concatenate([prefix, ids]).astype(np.int32)
 
     def run(
@@ -115,7 +118,7 @@ class Generator:
 
         The prompts of one burst are finished before the next burst is asked for.
         """
-        search, cut_short = settings.search(self._config.eos_ids), 0
+        search, cut_short = settings.search(self.limits.eos_ids), 0
         for window, most_rows in _windows(bursts):
             results: dict[int, list[int]] = {}
             # Longest first, with equal prompts side by side so that they share a batch.
@@ -130,7 +133,7 @@ class Generator:
                 cut_short += len(new_ids) < settings.max_new_tokens and new_ids[-1] not in search.eos_ids
                 yield prompt, new_ids
         if cut_short:
-            limit = self._config.max_length
+            limit = self.limits.max_length
             warn_caller(f"{cut_short} of the continuations stopped at the model's limit of {limit} tokens")
 
     def _run_batch(
@@ -162,21 +165,21 @@ class Generator:
 
     def _steps_in_a_call(self, rows: int) -> int:
         products = sum(weight.size for weight in self._weights) * max(rows, self._pace.free_rows)
-        return max(1, min(self._pace.products_in_a_call // products, self._config.max_length))
+        return max(1, min(self._pace.products_in_a_call // products, self.limits.max_length))
 
     def _capacity(self, tokens: int) -> int:
         """Attention follows the real lengths, so the room to spare costs only memory."""
-        limit, capacity = self._config.max_length, _LEAST_CAPACITY
+        limit, capacity = self.limits.max_length, _LEAST_CAPACITY
         growth = max(4, math.ceil((limit / capacity) ** (1 / (_CAPACITIES - 1))))
         while capacity < min(tokens, limit):
             capacity *= growth
         return min(capacity, limit)
 
-    def _default_budget(self, device: jax.Device, dtype: Any) -> int:
+    def _default_budget(self, device: jax.Device) -> int:
         """A quarter of the memory that the weights leave: prefill holds the keys and values twice for a moment."""
-        config, memory = self._config, (device.memory_stats() or {}).get("bytes_limit")
+        limits, memory = self.limits, (device.memory_stats() or {}).get("bytes_limit")
         room = (memory - sum(weight.nbytes for weight in self._weights)) // 4 if memory else _CPU_CACHE_BYTES
-        return max(1, room // (2 * config.num_layers * config.num_kv_heads * config.head_size * dtype.itemsize))
+        return max(1, room // (2 * limits.num_layers * math.prod(limits.cache_row) * limits.dtype.itemsize))
 
 
 def _device_of(weight: jax.Array | np.ndarray) -> jax.Device:

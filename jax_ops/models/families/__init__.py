@@ -1,0 +1,1 @@
+"""A file for each family: its options, the names of its weights, and its class."""

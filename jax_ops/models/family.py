@@ -1,0 +1,62 @@
+"""All that is particular to one `model_type`."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+
+from jax_ops.checkpoint.layout import Layout
+from jax_ops.checkpoint.options import Options
+from jax_ops.models.spec import Config
+
+Json = Mapping[str, object]
+
+# Options of transformers that change the computation of any family, each with the one value that is implemented.
+_FIXED = {"add_cross_attention": False, "pruned_heads": {}}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """docs/adding-a-model.md walks through one.
+
+    Attributes:
+        former_model_type: Another name, which older files have.
+        architecture: How transformers' class names begin, as in "BertModel".
+        language_model: The whole name of its class for masked or next tokens.
+        tokenizer: The class of a checkpoint that names none. With `overrules_tokenizer`, of any.
+        defaults: As in `Options`, and `synonyms` too.
+        modernize: Respells an older config as transformers' own class reads it. That is also what is saved.
+        read: Makes the config from the options.
+        layouts: The ways to name the weights. The first is written.
+    """
+
+    model_type: str
+    former_model_type: str | None = None
+    architecture: str
+    language_model: str
+    tokenizer: str
+    overrules_tokenizer: bool = False
+    defaults: Json
+    synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    modernize: Callable[[Json], Json] = dict
+    read: Callable[[Options], Config]
+    layouts: tuple[Layout, ...]
+
+    def options(self, config: Json) -> Options:
+        return Options(config, self.defaults, self.synonyms)
+
+    def parse(self, config: Json, generation: Json | None = None) -> Config:
+        """`generation` is what generation_config.json holds. Only its start and end tokens count."""
+        options = self.options({**self.modernize(config), "model_type": self.model_type})
+        options.require(_FIXED)
+        parsed = dataclasses.replace(
+            self.read(options),
+            model_type=self.model_type,
+            tied=options.flag("tie_word_embeddings", True),
+            initializer_range=options.fraction("initializer_range", 0.02),
+            original=json.dumps(options.values, sort_keys=True),
+        )
+        if not parsed.block.causal:
+            return parsed
+        preferred = Options(generation or {})
+        eos, bos = (preferred.ids(key) or options.ids(key) for key in ("eos_token_id", "bos_token_id"))
+        return dataclasses.replace(parsed, eos_ids=eos, start_ids=(bos or eos)[:1])

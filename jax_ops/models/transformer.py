@@ -1,0 +1,287 @@
+"""What encoders and decoders share: the blocks, the heads, and checkpoints."""
+
+import abc
+from collections.abc import Callable
+from typing import ClassVar, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_ops._core import Implementation
+from jax_ops._core.arguments import Array, as_index
+from jax_ops.checkpoint.files import CONFIG
+from jax_ops.checkpoint.reading import Checkpoint, Source, as_dtype
+from jax_ops.checkpoint.writing import save
+from jax_ops.models.attention import Positions, Sequences
+from jax_ops.models.block import Block, run_blocks
+from jax_ops.models.family import Family, Json
+from jax_ops.models.fusion import Fusion, Part
+from jax_ops.models.heads import Classifier, HeadName, Heads, Labels, Transform, pool_tokens
+from jax_ops.models.loading import Blueprint, Reader
+from jax_ops.models.padded import Padded
+from jax_ops.models.parts import Initializer, Linear, Norm
+from jax_ops.models.saving import stored_form
+from jax_ops.ops.ragged.batch import Ragged, clear_spare_rows
+
+Hidden = TypeVar("Hidden", Ragged, jax.Array)  # packed `[T, E]`, or padded `[B, S, E]`
+_Head = TypeVar("_Head")
+
+
+class Transformer(nnx.Module):
+    """A model for packed sequences. A part that it does not have is None.
+
+    Args:
+        config: What a config.json of transformers holds, with the same defaults.
+        rngs: For the random weights. `from_pretrained` reads trained ones.
+        dtype: The type to compute in, or its name.
+        param_dtype: The type of the weights, by default `dtype`. Train float32 ones under a 16-bit `dtype`.
+        labels: The names of the classes, or their number, for a model that is to `classify`.
+        head: "tokens" makes those the labels of each token. "answers" is a head for an answer's start and end, and
+            "masked" one for the `logits` of masked tokens.
+    """
+
+    model_type: ClassVar[str]  # of a config that names none
+    _families: ClassVar[dict[str, Family]] = {}
+    _generates: ClassVar[bool]
+
+    def __init_subclass__(cls, *, families: tuple[Family, ...] = (), **options: bool) -> None:
+        super().__init_subclass__(**options)
+        if families:
+            cls.model_type = families[0].model_type
+            cls._families = {
+                name: each for each in families for name in (each.model_type, each.former_model_type) if name
+            }
+
+    def __init__(
+        self,
+        config: Json | Blueprint,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike | None = None,
+        labels: Labels | None = None,
+        head: HeadName | None = None,
+    ) -> None:
+        blueprint = config if isinstance(config, Blueprint) else self._blueprint(config, labels, head)
+        self.config, self._heads = parsed, heads = blueprint.config, blueprint.heads
+        self.dtype = as_dtype(dtype)
+        weight_dtype = self.dtype if param_dtype is None else as_dtype(param_dtype)
+
+        def new(part: str) -> Initializer:
+            return Initializer(rngs if part in blueprint.new_parts else None, weight_dtype, parsed.initializer_range)
+
+        size, count, body = parsed.hidden_size, len(heads.labels), new("body")
+        self._add_embeddings(body)
+        self.layers = nnx.List([Block(spec, body) for spec in parsed.layers])
+        self.final_norm = None if parsed.block.norm_place == "after" else Norm(size, parsed.block.norm, body)
+
+        self.pooler = Linear(size, size, new("pooler")) if heads.pooler else None
+        self.transform = Transform(parsed, new("transform")) if heads.have_transform(parsed.heads) else None
+        self.classifier = Classifier(parsed, count, new("head")) if count and not heads.labels_tokens else None
+        self.tagger = Linear(size, count, new("head"), bias=parsed.heads.tagger_bias) if heads.labels_tokens else None
+        self.span_head = Linear(size, 2, new("head")) if heads.spans else None
+        self.output = body.normal(parsed.vocab_size, parsed.table_width) if heads.logits and not parsed.tied else None
+        self.output_bias = body.full(0, parsed.vocab_size) if heads.logits and parsed.heads.output_bias else None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: Source | Checkpoint,
+        *,
+        revision: str | None = None,
+        dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike | None = None,
+        labels: Labels | None = None,
+        head: HeadName | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> Self:
+        """Reads a checkpoint of this class's families. The arguments are those of `models.from_pretrained`."""
+        checkpoint = Checkpoint.of(source, revision)
+        try:
+            family = cls._family(checkpoint.model_type)
+        except ValueError as error:
+            raise checkpoint.error(f"{CONFIG}: {error}") from None
+        reader = Reader(checkpoint, family, labels, head, generates=cls._generates)
+        rngs = nnx.Rngs(0) if rngs is None else rngs
+        model = cls(reader.blueprint(), rngs=rngs, dtype=dtype, param_dtype=param_dtype)
+        reader.fill(model)
+        return model
+
+    def save_pretrained(self, folder: Source) -> None:
+        """Writes a checkpoint that transformers loads, with the tokenizer of the one that was read.
+
+        Its config has the sizes and the head that the weights have now.
+
+        Args:
+            folder: Any model in it is replaced, and a failure leaves it as it was.
+        """
+        config, tensors = stored_form(self, self._family(self.config.model_type), self._heads, self._outline)
+        save(folder, config, tensors, self.config.companions)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the classes, in the order of their logits."""
+        return self._heads.labels
+
+    def run_layers(
+        self, hidden: Ragged, *, dropout_key: jax.Array | None = None, implementation: Implementation = None
+    ) -> Ragged:
+        """The layers alone, without the embeddings and any final norm.
+
+        Args:
+            hidden: `[T, E]`.
+            dropout_key: Turns dropout on, at the rates of the config.
+
+        Returns:
+            `[T, E]`, whose spare rows may hold anything.
+        """
+        weights = jax.tree.leaves(self.layers)
+        hidden = self._layers(_shield_gradients(hidden, weights), hidden.position_ids, dropout_key, implementation)
+        return _shield_gradients(hidden, weights)
+
+    def pool(self, hidden: Ragged | jax.Array) -> jax.Array:
+        """`tanh(pooler(first token))`.
+
+        Args:
+            hidden: The last hidden state.
+
+        Returns:
+            `[B, E]`.
+        """
+        return jnp.tanh(self._require(self.pooler, "pooler")(pool_tokens(hidden, "cls")))
+
+    def classify(self, hidden: Ragged | jax.Array, *, dropout_key: jax.Array | None = None) -> jax.Array:
+        """The score of each label for each sequence.
+
+        Args:
+            hidden: The last hidden state, with zeros in any padding, as a call returns it.
+            dropout_key: Turns the head's dropout on.
+
+        Returns:
+            float32 logits `[B, len(labels)]`.
+        """
+        head = self._require(self.classifier, "sequence classifier; from_pretrained(..., labels=...) adds a new one")
+        pooling = self.config.heads.pooling
+        pooled = self.pool(hidden) if pooling == "pooler" else pool_tokens(hidden, pooling)
+        features = self._transformed(pooled)
+        return head(features) if dropout_key is None else head(features, dropout_key=dropout_key)
+
+    def token_logits(self, hidden: Hidden) -> Hidden:
+        """The scores of each token: as an answer's start and end, or for a tagger's `labels`.
+
+        Args:
+            hidden: The last hidden state.
+
+        Returns:
+            `hidden` with float32 logits in place of its axis `E`: 2, or `len(labels)`.
+        """
+        head = self._require(self.span_head or self.tagger, "head for question answering or token classification")
+        return _for_each_token(lambda x: head(self._transformed(x).astype(jnp.float32)), hidden)
+
+    def logits(self, hidden: Hidden, *, implementation: Implementation = None) -> Hidden:
+        """The score of each id: to come next after a decoder's token, or to stand behind an encoder's mask.
+
+        Args:
+            hidden: The last hidden state.
+
+        Returns:
+            `hidden` with the vocabulary in place of its axis `E`.
+        """
+        self._require_logits()
+        return _for_each_token(lambda x: self._vocabulary_logits(None, self._transformed(x), implementation), hidden)
+
+    @abc.abstractmethod
+    def _add_embeddings(self, new: Initializer) -> None: ...
+
+    @abc.abstractmethod
+    def _token_table(self) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def _outline(self, blueprint: Blueprint) -> "Transformer":
+        """A model of this kind that has shapes for weights, whatever a subclass's constructor does."""
+
+    @classmethod
+    def _family(cls, model_type: object) -> Family:
+        if not isinstance(model_type, str) or model_type not in cls._families:
+            raise ValueError(f"the model type is {model_type!r}, not {' or '.join(map(repr, cls._families))}")
+        return cls._families[model_type]
+
+    @classmethod
+    def _blueprint(cls, config: Json, labels: Labels | None, head: HeadName | None) -> Blueprint:
+        parsed = cls._family(config.get("model_type", cls.model_type)).parse(config)
+        usual = Heads(pooler=parsed.heads.pooling == "pooler", logits=cls._generates)
+        heads = Heads.requested(parsed.heads, labels, head) or usual
+        return Blueprint(parsed, heads, frozenset({"body", "pooler", "transform", "head"}))
+
+    def _checked_ids(self, input_ids: Ragged | Padded, has_mask: bool) -> Array:
+        name, packed = type(self).__name__, isinstance(input_ids, Ragged)
+        ids = as_index(input_ids.values if isinstance(input_ids, Ragged) else input_ids)
+        if ids.dtype.kind != "i":
+            raise TypeError(f"{name}: input_ids must be integers, got {ids.dtype}")
+        if ids.ndim != (1 if packed else 2):
+            raise ValueError(f"{name}: input_ids must be a Ragged of shape [T] or an array [B, S], got {ids.shape}")
+        if packed and has_mask:
+            raise ValueError(f"{name}: Ragged ids take no attention_mask, because their offsets give the lengths")
+        return ids
+
+    def _check_length(self, length: int) -> None:
+        if length > (limit := self.config.max_length):
+            raise ValueError(f"{type(self).__name__}: sequences of {length} tokens are longer than the limit, {limit}")
+
+    def _relative_bias(self) -> jax.Array | None:
+        return None
+
+    def _layers(
+        self, hidden: Ragged, positions: jax.Array, dropout_key: jax.Array | None, implementation: Implementation
+    ) -> Ragged:
+        attention = Sequences(
+            Positions.of(self.config, positions, self._relative_bias()), hidden.offsets, hidden.max_len
+        )
+        x, _ = run_blocks(self.layers, hidden.values, attention, dropout_key=dropout_key, implementation=implementation)
+        return Ragged(x, hidden.offsets, hidden.max_len)
+
+    def _last_hidden(
+        self, embedded: Ragged, positions: jax.Array, dropout_key: jax.Array | None, implementation: Implementation
+    ) -> Ragged:
+        x = self._layers(embedded, positions, dropout_key, implementation).values
+        x = Fusion(implementation).norm(self.final_norm, x)
+        return clear_spare_rows(Ragged(x, embedded.offsets, embedded.max_len))
+
+    def _transformed(self, x: jax.Array) -> jax.Array:
+        return x if self.transform is None else self.transform(x)
+
+    def _vocabulary_logits(self, norm: Part | None, x: jax.Array, implementation: Implementation) -> jax.Array:
+        matrix = self._token_table() if self.output is None else self.output[...]
+        bias = None if self.output_bias is None else self.output_bias[...].astype(x.dtype)
+        logits = Fusion(implementation).norm_product(norm, matrix.astype(x.dtype), bias, x)
+        cap = self.config.heads.logit_softcap
+        return logits if cap is None else (cap * jnp.tanh(logits.astype(jnp.float32) / cap)).astype(x.dtype)
+
+    def _require_logits(self) -> None:
+        if not self._heads.logits:
+            advice = "" if self._generates else '; from_pretrained(..., head="masked") reads it'
+            raise ValueError(f"{type(self).__name__}: this model has no head for the logits of its vocabulary{advice}")
+
+    def _require(self, head: _Head | None, what: str) -> _Head:
+        if head is None:
+            raise ValueError(f"{type(self).__name__}: this model has no {what}")
+        return head
+
+
+def _for_each_token(head: Callable[[jax.Array], jax.Array], hidden: Hidden) -> Hidden:
+    """Spare rows are cleared on both sides, so that they reach neither a result nor a gradient."""
+    if isinstance(hidden, (jax.Array, np.ndarray)):
+        return head(hidden)
+    return clear_spare_rows(Ragged(head(clear_spare_rows(hidden).values), hidden.offsets, hidden.max_len))
+
+
+@jax.custom_jvp
+def _shield_gradients(x: Ragged, weights: list[jax.Array]) -> Ragged:
+    """Clears the spare rows only when `x` or `weights` are differentiated: a weight's gradient sums over every row."""
+    return x
+
+
+_shield_gradients.defjvp(lambda primals, tangents: jax.jvp(clear_spare_rows, primals[:1], tangents[:1]))
