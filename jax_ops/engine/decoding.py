@@ -98,8 +98,8 @@ def _prefill(
 
     empty = jnp.zeros((len(ids), *limits.cache_row), limits.dtype)
     state = jnp.zeros((len(offsets) - 1, limits.hidden_size), limits.dtype), [Cache(empty, empty)] * limits.num_layers
-    state = jax.lax.fori_loop(0, (offsets[-1] + chunk - 1) // chunk, read_chunk, state)
-    return state
+    last_hidden, caches = jax.lax.fori_loop(0, (offsets[-1] + chunk - 1) // chunk, read_chunk, state)
+    return last_hidden, caches
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="state")

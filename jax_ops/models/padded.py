@@ -54,9 +54,7 @@ def call_packed(
     return hidden
 
 
-def _call(
-    run: Run, model: Model, key: jax.Array | None, mask: Array, *per_token: Array
-) -> jax.Array:
+def _call(run: Run, model: Model, key: jax.Array | None, mask: Array, *per_token: Array) -> jax.Array:
     length, rows = mask.shape[1], mask.size
     if not isinstance(mask, jax.core.Tracer):  # powers of two, so that few sizes are compiled
         rows = min(rows, 2 ** math.ceil(math.log2(max(1, int(mask.sum())))))

@@ -6,7 +6,6 @@ from typing import ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -273,9 +272,10 @@ class Transformer(nnx.Module):
 
 def _for_each_token(head: Callable[[jax.Array], jax.Array], hidden: Hidden) -> Hidden:
     """Spare rows are cleared on both sides, so that they reach neither a result nor a gradient."""
-    if isinstance(hidden, (jax.Array, np.ndarray)):
-        return head(hidden)
-    return clear_spare_rows(Ragged(head(clear_spare_rows(hidden).values), hidden.offsets, hidden.max_len))
+    if isinstance(hidden, Ragged):
+        values = head(clear_spare_rows(hidden).values)
+        return clear_spare_rows(Ragged(values, hidden.offsets, hidden.max_len))  # type: ignore[return-value]
+    return head(hidden)
 
 
 @jax.custom_jvp

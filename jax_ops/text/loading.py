@@ -1,7 +1,6 @@
 """`jax_ops.load`."""
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_ops._core import gpus

@@ -1,11 +1,10 @@
 """Between packed and padded layouts."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
-from jax.typing import ArrayLike
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jax_ops._core import Fault, Implementation, Op, twin
 from jax_ops._core.arguments import as_index

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
 from jax_ops.engine.packing import Row, as_ids
+from jax_ops.models.encoder import Encoder
 from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.ops.ragged.logits import bert_unpack_start_end_logits
 from jax_ops.text.inputs import Pair, Texts, as_pairs, check_pairs
 from jax_ops.text.results import Answer
-from jax_ops.models.encoder import Encoder
 from jax_ops.text.tasks.pipeline import Pipeline
 from jax_ops.text.tokenize.pieces import Piece
 from jax_ops.text.tokenize.rows import Question

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
+from jax_ops.models.encoder import Encoder
 from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.text.inputs import Texts, as_texts
 from jax_ops.text.results import Classification
-from jax_ops.models.encoder import Encoder
 from jax_ops.text.tasks.pipeline import Pipeline
 
 

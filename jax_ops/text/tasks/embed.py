@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
+from jax_ops.models.encoder import Encoder
 from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.ops.ragged.pooling import nested_pool
 from jax_ops.text.defaults import POOLINGS
 from jax_ops.text.inputs import Texts, as_texts, check_text
-from jax_ops.models.encoder import Encoder
 from jax_ops.text.tasks.pipeline import Pipeline
 
 
