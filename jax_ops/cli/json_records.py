@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from jax_ops.cli.fields import Absent, JsonValue, Record, Value, find, missing
 from jax_ops.cli.lines import TOO_LARGE, Lines, is_too_large
@@ -93,7 +94,7 @@ class _Document:
                     raise self._lines.error(self._number, f"is not JSON: {error.msg.removesuffix(' at')}") from None
             else:
                 self._pass(end)
-                return content
+                return cast(JsonValue, content)
 
     def _peek(self) -> str:
         """The next character after any space, or nothing at the end."""

@@ -37,6 +37,7 @@ def largest_array(program):
 
 def check(program, linear=True):
     handlers = set(re.findall(r'(?:custom_call @|custom_call_target=")jax_ops_(\w+)', program))
+    handlers |= set(re.findall(r'handler = \\?"(\w+)', program))  # the steps of a chain
     assert any("attention" in handler for handler in handlers - {"attention_schedule"}), handlers
     assert not linear or any("linear" in handler for handler in handlers), handlers
     assert largest_array(program) < LENGTH**2

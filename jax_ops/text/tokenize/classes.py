@@ -59,7 +59,7 @@ def _has_byte_level(step: object) -> bool:
 
 def _algorithm(model: Json) -> str:
     if "type" in model:
-        return model["type"]
+        return str(model["type"])
     if "merges" in model:  # early files do not say
         return "BPE"
     return "Unigram" if isinstance(model.get("vocab"), list) else "WordPiece"

@@ -41,7 +41,7 @@ class CheckingFormatter(SandboxedFormatter):
 
     def format_field(self, value: object, format_spec: str) -> str:
         self._grow(sum(map(int, re.findall(r"\d+", format_spec))))
-        return super().format_field(value, format_spec)
+        return format(value, format_spec)
 
     def _grow(self, characters: int) -> None:
         self._size += characters
