@@ -26,7 +26,7 @@ def spell_as_flags(message: str) -> str:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="jax-ops", description="Runs BERT and GPT models on files of text, with no padding.")
+    parser = _Parser(prog="jax-ops", description="Runs encoders and decoders on files of text, with no padding.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, task in TASKS.items():
         _add_task(commands.add_parser(name, help=task.help, description=f"Writes {task.help}."), task)

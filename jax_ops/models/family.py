@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
+from jax_ops.checkpoint.files import CONFIG, GENERATION_CONFIG
 from jax_ops.checkpoint.layout import Layout
 from jax_ops.checkpoint.options import Options
+from jax_ops.checkpoint.reading import Checkpoint
 from jax_ops.models.spec import Config
 
 Json = Mapping[str, object]
@@ -44,8 +46,7 @@ class Family:
     def options(self, config: Json) -> Options:
         return Options(config, self.defaults, self.synonyms)
 
-    def parse(self, config: Json, generation: Json | None = None) -> Config:
-        """`generation` is what generation_config.json holds. Only its start and end tokens count."""
+    def parse(self, config: Json) -> Config:
         options = self.options({**self.modernize(config), "model_type": self.model_type})
         options.require(_FIXED)
         parsed = dataclasses.replace(
@@ -55,8 +56,29 @@ class Family:
             initializer_range=options.fraction("initializer_range", 0.02),
             original=json.dumps(options.values, sort_keys=True),
         )
-        if not parsed.block.causal:
-            return parsed
-        preferred = Options(generation or {})
-        eos, bos = (preferred.ids(key) or options.ids(key) for key in ("eos_token_id", "bos_token_id"))
-        return dataclasses.replace(parsed, eos_ids=eos, start_ids=(bos or eos)[:1])
+        return _with_end_tokens(parsed, options) if parsed.block.causal else parsed
+
+    def parse_checkpoint(self, checkpoint: Checkpoint, without: Collection[str] = ()) -> Config:
+        """Its config.json `without` those options. Of generation_config.json, only the start and end tokens count."""
+        stored = {key: value for key, value in checkpoint.config.items() if key not in without}
+        try:
+            config = self.parse(stored)
+        except ValueError as error:
+            raise checkpoint.error(f"{CONFIG}: {error}") from None
+        if not config.block.causal:
+            return config
+        preferred = Options(checkpoint.json(GENERATION_CONFIG))
+        try:
+            return _with_end_tokens(config, preferred, Options(stored))
+        except ValueError as error:
+            raise checkpoint.error(f"{GENERATION_CONFIG}: {error}") from None
+
+
+def _with_end_tokens(config: Config, *sources: Options) -> Config:
+    """From the first source that names each."""
+
+    def ids(key: str) -> tuple[int, ...]:
+        return next(filter(None, (options.ids(key) for options in sources)), ())
+
+    eos_ids = ids("eos_token_id")
+    return dataclasses.replace(config, eos_ids=eos_ids, start_ids=(ids("bos_token_id") or eos_ids)[:1])

@@ -48,7 +48,8 @@ class Reader:
     ) -> None:
         self._checkpoint, self._generates, self._language_model = checkpoint, generates, family.language_model
         self._architectures = str(checkpoint.config.get("architectures") or "")
-        self._config = self._parse(family, keeps_head=labels is None and head is None)
+        outdated = () if labels is None and head is None else ("problem_type",)  # it tells of the head that goes
+        self._config = family.parse_checkpoint(checkpoint, without=outdated)
         self._requested = Heads.requested(self._config.heads, labels, head)
         self._weights = checkpoint.weights(family.layouts[0].prefixes)
         self._layout = next(filter(self._is_stored_in, family.layouts), family.layouts[0])
@@ -65,7 +66,7 @@ class Reader:
         if heads.logits and self._layout.output_bias_twin:
             self._weights.rename(self._layout.output_bias_twin, self._layout.heads["output_bias"])
         tied = self._config.tied and not (heads.logits and self._has_own_output())
-        companions = self._checkpoint.companions(GENERATION_CONFIG if self._generates else MODULES)
+        companions = self._checkpoint.companions(GENERATION_CONFIG if self._config.block.causal else MODULES)
         return Blueprint(dataclasses.replace(self._config, tied=tied, companions=companions), heads, new_parts)
 
     def fill(self, model: nnx.Module) -> None:
@@ -79,16 +80,6 @@ class Reader:
             replaced = [*self._layout.heads.values(), self._layout.body.get("pooler")]
             unused += [rf"{re.escape(name)}(\..*)?" for name in replaced if name]
         self._weights.finish("|".join(unused))
-
-    def _parse(self, family: Family, keeps_head: bool) -> Config:
-        stored = dict(self._checkpoint.config)
-        if not keeps_head:
-            stored.pop("problem_type", None)  # it tells how to read the logits of the head that goes
-        generation = self._checkpoint.json(GENERATION_CONFIG) if self._generates else None
-        try:
-            return family.parse(stored, generation)
-        except ValueError as error:
-            raise self._checkpoint.error(f"{CONFIG}: {error}") from None
 
     def _is_stored_in(self, layout: Layout) -> bool:
         return layout.names(("layers", 0, "qkv", "weight"))[0] in self._weights

@@ -1,11 +1,11 @@
-"""Gives an encoder the tasks that its checkpoint has heads for."""
+"""Gives a model whose tokens see both ways the tasks that its checkpoint has heads for."""
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import normalizers
 
 from jax_ops.checkpoint.reading import Checkpoint
-from jax_ops.models.encoder import Encoder
+from jax_ops.models.transformer import Transformer
 from jax_ops.text.defaults import read_defaults
 from jax_ops.text.inputs import Texts, as_texts
 from jax_ops.text.model import Fact, Tasks, TextModel
@@ -24,7 +24,7 @@ from jax_ops.text.tokenize.template import Template
 class EncoderModel(TextModel):
     def __init__(
         self,
-        family: type[Encoder],
+        family: type[Transformer],
         checkpoint: Checkpoint,
         settings: TokenizerSettings,
         dtype: np.dtype,
@@ -64,7 +64,7 @@ class EncoderModel(TextModel):
         return results[0] if lone else results
 
 
-def _tasks(module: Encoder, pipeline: Pipeline, problem_type: str | None) -> Tasks:
+def _tasks(module: Transformer, pipeline: Pipeline, problem_type: str | None) -> Tasks:
     classes = len(module.labels) if module.classifier else 0
     multi_label = problem_type == "multi_label_classification"
     classifies = classes >= (1 if multi_label else 2) and problem_type != "regression"

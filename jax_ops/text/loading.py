@@ -33,9 +33,11 @@ def load(
     if max_batch_tokens is not None:
         max_batch_tokens = as_count("max_batch_tokens", max_batch_tokens)
     checkpoint = Checkpoint(source, revision)
-    kind, settings = find_family(checkpoint)[0], tokenizer_settings(checkpoint)
+    kind, family = find_family(checkpoint)
+    is_causal = family.parse_checkpoint(checkpoint).block.causal
+    settings = tokenizer_settings(checkpoint)
     with out_of_memory_advice("the weights do not fit, so choose a 16-bit dtype or a smaller model"):
-        if issubclass(kind, Decoder):
+        if is_causal and issubclass(kind, Decoder):
             return DecoderModel(kind, checkpoint, settings, dtype, max_batch_tokens)
         return EncoderModel(kind, checkpoint, settings, dtype, max_batch_tokens)
 

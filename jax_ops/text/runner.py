@@ -15,7 +15,7 @@ from jax_ops._core import gpus
 from jax_ops.engine.feed import Bursts
 from jax_ops.engine.memory import out_of_memory_advice
 from jax_ops.engine.packing import Row, Shape, pack, plan_shapes, split
-from jax_ops.models.encoder import Encoder
+from jax_ops.models.transformer import Transformer
 from jax_ops.ops.ragged.batch import Ragged, locate_rows
 
 _BATCHES_IN_FLIGHT = 3
@@ -32,12 +32,12 @@ class Head(Protocol):
     It is hashable, because it selects a compiled program.
     """
 
-    def __call__(self, model: Encoder, hidden: Ragged, seconds: jax.Array) -> jax.Array:
+    def __call__(self, model: Transformer, hidden: Ragged, seconds: jax.Array) -> jax.Array:
         """float32 `[B, ...]`. `seconds[B]` tells where the second text of each sequence starts."""
 
 
 class Runner:
-    def __init__(self, model: Encoder, second_type: int, budget: int | None) -> None:
+    def __init__(self, model: Transformer, second_type: int, budget: int | None) -> None:
         self.devices, self._config = jax.local_devices(), model.config
         self._arguments = model, second_type, budget
         has_gpu_kernels = gpus.run_kernels(self.devices)
@@ -51,7 +51,7 @@ class Runner:
             self._weights = jax.device_put(self._weights, NamedSharding(self._mesh, P()))
         self._programs: dict[tuple[Head, Shape], _Program] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[Encoder, int, int | None]]:
+    def __reduce__(self) -> tuple[type, tuple[Transformer, int, int | None]]:
         """A copy finds its own devices, and compiles its own programs."""
         return Runner, self._arguments
 
@@ -93,7 +93,8 @@ class Runner:
             ids, offsets, seconds = split(buffers[0], shape)
             segments, positions = locate_rows(offsets, shape.tokens)
             types = jnp.where(positions >= seconds.at[segments].get(mode="clip"), second_type, 0)
-            hidden = model(Ragged(ids, offsets, shape.max_len), token_type_ids=types if second_type else None)
+            packed = Ragged(ids, offsets, shape.max_len)
+            hidden = model(packed, token_type_ids=types) if second_type else model(packed)
             return head(model, hidden, seconds)[None]
 
         if self._mesh:

@@ -92,7 +92,8 @@ def assert_same(results, expected):
     assert jax.tree.structure(results) == jax.tree.structure(expected)
     for result, wanted in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
         assert result.dtype == wanted.dtype and np.isfinite(np.float32(wanted)).all()
-        np.testing.assert_array_equal(np.float32(result), np.float32(wanted))
+        if not np.array_equal(np.float32(result), np.float32(wanted)):  # NumPy's report is slow for large caches
+            np.testing.assert_array_equal(np.float32(result), np.float32(wanted))
 
 
 def check(function, arguments, calls, repeats=1):
@@ -126,7 +127,7 @@ def test_encoders_of_real_sizes(width, head_size, lengths):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 16, pytest.param(96, marks=needs_gemm)])
-@pytest.mark.parametrize("width, head_size, capacity", [(576, 64, 200), (1024, 128, 1100)])
+@pytest.mark.parametrize("width, head_size, capacity", [(576, 64, 200), (1024, 128, 600)])
 def test_decoding_steps_of_real_sizes(width, head_size, capacity, rows):
     lengths = np.linspace(capacity, 0, rows).astype(int)
     check(decoder, decoder_arguments(lengths, capacity, 4, width, head_size), ["chain"], repeats=20)

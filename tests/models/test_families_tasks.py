@@ -50,6 +50,11 @@ def test_an_encoder_embeds(name, command):
         assert_allclose(got, stored(name)["mean"][1:], rtol=0, atol=5e-5)
 
 
+def test_a_decoder_that_sees_both_ways_embeds(tmp_path):
+    name = "gemma3_text-bidirectional"
+    assert_allclose(load(tmp_path, name, "base").embed(SINGLES), stored(name)["mean"][1:], rtol=0, atol=5e-5)
+
+
 @pytest.mark.parametrize("name", [*ENCODERS, "modernbert-biases"])
 def test_an_encoder_classifies(name, tmp_path):
     results = load(tmp_path, name, "sequence").classify(SINGLES)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
 from jax_ops.engine.packing import Row, as_ids
-from jax_ops.models.encoder import Encoder
+from jax_ops.models.transformer import Transformer
 from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.ops.ragged.logits import bert_unpack_start_end_logits
 from jax_ops.text.inputs import Pair, Texts, as_pairs, check_pairs
@@ -42,7 +42,7 @@ class BestSpan:
 
     closing_tokens: int  # the special ones after the context
 
-    def __call__(self, model: Encoder, hidden: Ragged, seconds: jax.Array) -> jax.Array:
+    def __call__(self, model: Transformer, hidden: Ragged, seconds: jax.Array) -> jax.Array:
         logits = bert_unpack_start_end_logits(model.token_logits(hidden).values, hidden.offsets, hidden.max_len)
         column = jnp.arange(hidden.max_len)
         in_context = (column >= seconds[:, None]) & (column < hidden.lengths[:, None] - self.closing_tokens)

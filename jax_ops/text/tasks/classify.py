@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
-from jax_ops.models.encoder import Encoder
+from jax_ops.models.transformer import Transformer
 from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.text.inputs import Texts, as_texts
 from jax_ops.text.results import Classification
@@ -21,7 +21,7 @@ from jax_ops.text.tasks.pipeline import Pipeline
 class Logits:
     """The head: `[B, classes]`."""
 
-    def __call__(self, model: Encoder, hidden: Ragged, seconds: jax.Array) -> jax.Array:
+    def __call__(self, model: Transformer, hidden: Ragged, seconds: jax.Array) -> jax.Array:
         return model.classify(hidden)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
-from jax_ops.models.encoder import Encoder
+from jax_ops.models.transformer import Transformer
 from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.ops.ragged.pooling import nested_pool
 from jax_ops.text.defaults import POOLINGS
@@ -25,7 +25,7 @@ class Embedding:
     pooling: str
     normalize: bool
 
-    def __call__(self, model: Encoder, hidden: Ragged, seconds: jax.Array) -> jax.Array:
+    def __call__(self, model: Transformer, hidden: Ragged, seconds: jax.Array) -> jax.Array:
         pooled = nested_pool(hidden, self.pooling)
         if not self.normalize:
             return pooled
