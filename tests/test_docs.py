@@ -43,6 +43,10 @@ def test_the_commands_parse(page):
                 assert arguments.parse(shlex.split(command, comments=True)).command in (*TASKS, "info")
 
 
+def test_the_example_of_a_family_is_the_real_file():
+    assert (ROOT / "jax_ops/models/families/qwen3.py").read_text() in (ROOT / "docs/adding-a-model.md").read_text()
+
+
 @each(PAGES)
 def test_the_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", re.sub(r"`[^`]*`", "", FENCED.sub("", page.read_text())))
