@@ -1,6 +1,7 @@
 #include "common/handler.h"
 #include "gemm/bias_activation.h"
 #include "gemm/linear.h"
+#include "gemm/step_linear.h"
 
 namespace jax_ops {
 namespace {
@@ -52,6 +53,26 @@ JAX_OPS_HANDLER(linear_add_norm) {
                      .norm_weight = norm_weight,
                      .norm_bias = norm_bias,
                      .epsilon = call.real("epsilon")});
+}
+
+// In a chain there may be a seventh operand: the weight of the next such call.
+JAX_OPS_HANDLER(step_linear) {
+  const std::vector<Tensor>& operands = call.operand_list;
+  Require(operands.size() == 6 || operands.size() == 7, "the call has the wrong number of buffers");
+  const std::string_view activation = call.text("activation");
+  StepLinear op{.input = operands[0],
+                .weight = operands[1],
+                .bias = operands[2],
+                .norm_weight = operands[3],
+                .norm_bias = operands[4],
+                .residual = operands[5],
+                .out = call.result(),
+                .epsilon = call.real("epsilon"),
+                .activation = ActivationNamed(activation),
+                .gated = IsGated(activation),
+                .upcoming = operands.size() == 7 ? operands[6] : Tensor{}};
+  if (op.norm_weight) op.norm_kind = NormKindNamed(call.text("norm"));
+  Run(device, op);
 }
 
 }  // namespace jax_ops

@@ -28,4 +28,16 @@ JAX_OPS_HANDLER(norm_backward) {
   Run(device, AddNormBackward{input, residual, options});
 }
 
+JAX_OPS_HANDLER(bert_add_norm) {
+  const auto [input, residual, weight, bias] = call.operands<4>();
+  Run(device, AddNorm{input, residual, {weight, bias, call.result(), call.real("epsilon")}});
+}
+
+JAX_OPS_HANDLER(bert_add_norm_backward) {
+  const auto [input, residual, weight, cotangent] = call.operands<4>();
+  const auto [d_sum, sums] = call.results<2>();
+  const NormBackward norm{weight, cotangent, d_sum, {sums, call.workspace}, call.real("epsilon")};
+  Run(device, AddNormBackward{input, residual, norm});
+}
+
 }  // namespace jax_ops

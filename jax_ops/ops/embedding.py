@@ -77,7 +77,7 @@ def _sum_by_id(rows: jax.Array, ids: jax.Array, *, V: int) -> jax.Array:
 
 
 def _sorting_workspace(problem: Problem, platform: str) -> int:
-    """As ffi/bert/lookup_backward.cu divides it, with a generous bound on what CUB's sort asks for."""
+    """As ffi/embedding/lookup_backward.cu divides it, with a generous bound on what CUB's sort asks for."""
     if platform != "cuda":
         return 0
     count = math.prod(problem["..."])

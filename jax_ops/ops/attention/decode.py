@@ -21,7 +21,7 @@ from jax_ops.ops.attention.variant import (
     check_head_groups,
 )
 
-_SHORTEST_SPLIT = 256  # kShortestSplit in ffi/decode/attention.cu
+_SHORTEST_SPLIT = 256  # kShortestSplit in ffi/attention/decode.cu
 _MOST_SPLITS = 64
 _MOST_BLOCKS = 8192  # beyond this, more splits only add blocks with nothing to do
 _LARGEST_CUDA_HEAD = 512  # its sums must fit in shared memory

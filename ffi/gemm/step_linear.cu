@@ -6,11 +6,11 @@
 // That is not mma's order, but a sum does not mind as long as both sides agree. Weights wait in shared
 // memory, where only the thread that asked for them reads them.
 #include "common/launch.cuh"
+#include "common/load_if.cuh"
 #include "common/mma.cuh"
 #include "common/reduce.cuh"
-#include "decode/linear.h"
-#include "decode/load.cuh"
 #include "gemm/activation.cuh"
+#include "gemm/step_linear.h"
 
 namespace jax_ops {
 namespace {

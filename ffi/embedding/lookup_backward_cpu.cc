@@ -1,4 +1,4 @@
-#include "bert/lookup_backward.h"
+#include "embedding/lookup_backward.h"
 
 namespace jax_ops {
 

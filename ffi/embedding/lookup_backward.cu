@@ -2,8 +2,8 @@
 // A frequent id, such as token type 0, would be one long chain of loads, so whole chunks are summed first.
 #include <cub/device/device_radix_sort.cuh>
 
-#include "bert/lookup_backward.h"
 #include "common/loops.h"
+#include "embedding/lookup_backward.h"
 
 namespace jax_ops {
 namespace {

@@ -8,12 +8,12 @@
 // second kernel.
 #include <cfloat>
 
+#include "attention/decode.h"
 #include "common/chain.h"
 #include "common/launch.cuh"
+#include "common/load_if.cuh"
 #include "common/mma.cuh"
 #include "common/reduce.cuh"
-#include "decode/attention.h"
-#include "decode/load.cuh"
 
 namespace jax_ops {
 namespace {

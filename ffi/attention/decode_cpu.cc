@@ -3,8 +3,7 @@
 #include <numeric>
 #include <vector>
 
-#include "decode/attention.h"
-#include "decode/linear.h"
+#include "attention/decode.h"
 
 namespace jax_ops {
 namespace {
@@ -48,22 +47,6 @@ void AttendToHead(const DecodeView<T>& p, int64_t b, int head, std::vector<float
   for (int d = 0; d < p.size; ++d) out[d] = T(total == 0 ? 0 : sums[d] / total);
 }
 
-template <class T>
-std::vector<T> Normalized(const StepLinear& op) {
-  const T *gain = op.norm_weight.as<T>(), *shift = op.norm_bias.as<T>();
-  const int64_t width = op.input.dim(-1);
-  std::vector<T> values(op.input.as<T>(), op.input.as<T>() + op.input.size());
-  for (T* row = values.data(); row < values.data() + values.size(); row += width) {
-    const double mean = op.norm_kind == NormKind::kLayer ? std::accumulate(row, row + width, 0.0) / width : 0;
-    double squares = 0;
-    for (int64_t i = 0; i < width; ++i) squares += (row[i] - mean) * (row[i] - mean);
-    const double scale = 1 / std::sqrt(squares / width + op.epsilon);
-    for (int64_t i = 0; i < width; ++i)
-      row[i] = T((row[i] - mean) * scale * gain[i] + (shift ? shift[i] : 0.f));
-  }
-  return values;
-}
-
 }  // namespace
 
 void Run(const Cpu& cpu, const DecodeAttention& op) {
@@ -83,21 +66,6 @@ void Run(const Cpu& cpu, const DecodeAttention& op) {
         for (int h = 0; h < p.group; ++h) AttendToHead(p, b, kv_head * p.group + h, scratch);
       }
     });
-  });
-}
-
-void Run(const Cpu& cpu, const StepLinear& op) {
-  DispatchFloat(op.input, [&]<class T> {
-    std::vector<T> normed;
-    Tensor input = op.input;
-    if (op.norm_weight) input.data = (normed = Normalized<T>(op)).data();
-    Run(cpu, Linear{.input = input,
-                    .weight = op.weight,
-                    .bias = op.bias,
-                    .out = op.out,
-                    .activation = op.activation,
-                    .residual = op.residual,
-                    .gated = op.gated});
   });
 }
 
