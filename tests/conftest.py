@@ -1,12 +1,15 @@
 import functools
+import importlib.metadata
 import os
 
 # Four host devices for the sharding tests, and no GPU memory hoarded by one of several test processes.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Tests mostly wait for the compiler.
+# Tests mostly wait for the compiler. A flag that XLA does not know ends the process, so one is for a single version.
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+    + (" --xla_cpu_use_fusion_emitters=false" if importlib.metadata.version("jaxlib").startswith("0.10.") else ""),
 )
 
 import huggingface_hub
