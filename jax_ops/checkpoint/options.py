@@ -14,15 +14,16 @@ class Options:
 
     Attributes:
         defaults: Those of the family's config class in transformers.
-        synonyms: The family's own names for options, by their usual names. If a config has both, the usual one counts.
+        spellings: The names that the family takes in place of an option's usual one, with spaces between them. The
+            first that a config has counts, and the last is written. With none, the option is fixed.
     """
 
     values: Mapping[str, object]
     defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def has(self, key: str) -> bool:
-        return self.values.get(self._spelling(key)) is not None
+        return any(self.values.get(name) is not None for name in self._names(key))
 
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self._value(key, default)
@@ -86,13 +87,15 @@ class Options:
         """The values with `changes`, which go under every name that the config has for them."""
         values = dict(self.values)
         for key, value in changes.items():
-            values[self.synonyms.get(key, key)] = value
-            if key in values:
-                values[key] = value
+            names = self._names(key)
+            values |= {name: value for name in names if name in values or name == names[-1]}
         return values
 
+    def _names(self, key: str) -> list[str]:
+        return self.spellings.get(key, key).split()
+
     def _spelling(self, key: str) -> str:
-        return key if self.values.get(key) is not None else self.synonyms.get(key, key)
+        return next((name for name in self._names(key) if self.values.get(name) is not None), key)
 
     def _value(self, key: str, default: object) -> object:
         return self.values[self._spelling(key)] if self.has(key) else self.defaults.get(key, default)

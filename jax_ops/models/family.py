@@ -25,7 +25,7 @@ class Family:
         architecture: How transformers' class names begin, as in "BertModel".
         language_model: The whole name of its class for masked or next tokens.
         tokenizer: The class of a checkpoint that names none. With `overrules_tokenizer`, of any.
-        defaults: As in `Options`, and `synonyms` too.
+        defaults: As in `Options`, and `spellings` too.
         modernize: Respells an older config as transformers' own class reads it. That is also what is saved.
         read: Makes the config from the options.
         layouts: The ways to name the weights. The first is written.
@@ -38,13 +38,13 @@ class Family:
     tokenizer: str
     overrules_tokenizer: bool = False
     defaults: Json
-    synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     modernize: Callable[[Json], Json] = dict
     read: Callable[[Options], Config]
     layouts: tuple[Layout, ...]
 
     def options(self, config: Json) -> Options:
-        return Options(config, self.defaults, self.synonyms)
+        return Options(config, self.defaults, self.spellings)
 
     def parse(self, config: Json) -> Config:
         options = self.options({**self.modernize(config), "model_type": self.model_type})

@@ -30,17 +30,7 @@ _Head = TypeVar("_Head")
 
 
 class Transformer(nnx.Module):
-    """A model for packed sequences. A part that it does not have is None.
-
-    Args:
-        config: What a config.json of transformers holds, with the same defaults.
-        rngs: For the random weights. `from_pretrained` reads trained ones.
-        dtype: The type to compute in, or its name.
-        param_dtype: The type of the weights, by default `dtype`. Train float32 ones under a 16-bit `dtype`.
-        labels: The names of the classes, or their number, for a model that is to `classify`.
-        head: "tokens" makes those the labels of each token. "answers" is a head for an answer's start and end, and
-            "masked" one for the `logits` of masked tokens.
-    """
+    """A model for packed sequences. A part that it does not have is None."""
 
     model_type: ClassVar[str]  # of a config that names none
     _families: ClassVar[dict[str, Family]] = {}
@@ -64,6 +54,17 @@ class Transformer(nnx.Module):
         labels: Labels | None = None,
         head: HeadName | None = None,
     ) -> None:
+        """Makes a model with random weights.
+
+        Args:
+            config: What a config.json of transformers holds, with the same defaults.
+            rngs: For the random weights. `from_pretrained` reads trained ones.
+            dtype: The type to compute in, or its name.
+            param_dtype: The type of the weights, by default `dtype`. Train float32 ones under a 16-bit `dtype`.
+            labels: The names of the classes, or their number, for a model that is to `classify`.
+            head: "tokens" makes those the labels of each token. "answers" is a head for an answer's start and end,
+                and "masked" one for the `logits` of masked tokens.
+        """
         blueprint = config if isinstance(config, Blueprint) else self._blueprint(config, labels, head)
         self.config, self._heads = parsed, heads = blueprint.config, blueprint.heads
         self.dtype = as_dtype(dtype)

@@ -45,7 +45,9 @@ def load(
 def tokenizer_settings(checkpoint: Checkpoint) -> TokenizerSettings:
     """What the checkpoint's files say about its tokenizer, and its family where they say nothing."""
     _, family = find_family(checkpoint)
-    return TokenizerSettings(checkpoint, family.tokenizer, overrules=family.overrules_tokenizer)
+    is_known_to_transformers = checkpoint.model_type == family.model_type
+    usual_class = family.tokenizer if is_known_to_transformers else "TokenizersBackend"
+    return TokenizerSettings(checkpoint, usual_class, overrules=family.overrules_tokenizer)
 
 
 def _default_dtype() -> str:

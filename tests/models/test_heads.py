@@ -95,6 +95,18 @@ def test_a_decoder_that_cannot_generate_says_why(name, head, message, tmp_path):
         models.from_pretrained(cases.write_checkpoint(tmp_path, name, head)).generate([[5]])
 
 
+@pytest.mark.parametrize("name", ["distilbert", "gpt2", "bloom", "modernbert", "gemma3_text"])
+def test_a_usual_option_that_the_family_does_not_read_changes_nothing(name):
+    """Gemma's published files have a `hidden_act` that is not the one in use."""
+    strays = {"hidden_act": "silu"} | ({} if "intermediate_size" in cases.config_of(name) else {"intermediate_size": 7})
+    kind = getattr(models, cases.CASES[name].module)
+    plain, other = (
+        nnx.eval_shape(lambda extra=extra: kind(cases.config_of(name) | extra, rngs=nnx.Rngs(0))).config
+        for extra in ({}, strays)
+    )
+    assert other.layers == plain.layers
+
+
 @pytest.mark.parametrize(
     "name, options, message",
     [

@@ -15,12 +15,8 @@ _MAX_LENGTH = 16384  # ALiBi sets no limit of its own; this is eight times what 
 
 def _read(options: Options) -> Config:
     options.require({"apply_residual_connection_post_layernorm": False, "is_causal": True})
-    size = options.size("n_embed", options.size("hidden_size", 64))  # the older name counts first
-    fixed = {"hidden_size": size, "intermediate_size": 4 * size, "hidden_act": "gelu_new"}
     norm = NormSpec("layer", options.fraction("layer_norm_epsilon", 1e-5), bias=True)
-    block = read_block(
-        BLOOM.options({**options.values, **fixed}), activations=ACTIVATIONS, norm=norm, norm_place="before"
-    )
+    block = read_block(options, activations=ACTIVATIONS, norm=norm, norm_place="before")
     rate = options.fraction("hidden_dropout", 0)
     dropout = Dropout(probabilities=options.fraction("attention_dropout", 0), attention_out=rate, down=rate)
     block = replace(block, causal=True, dropout=dropout)
@@ -53,8 +49,14 @@ BLOOM = Family(
     architecture="Bloom",
     language_model="BloomForCausalLM",
     tokenizer="TokenizersBackend",
-    defaults={"num_attention_heads": 8},
-    synonyms={"num_hidden_layers": "n_layer", "num_attention_heads": "n_head"},
+    defaults={"hidden_size": 64, "num_attention_heads": 8, "hidden_act": "gelu_new"},
+    spellings={
+        "hidden_size": "n_embed hidden_size",
+        "num_hidden_layers": "num_hidden_layers n_layer",
+        "num_attention_heads": "num_attention_heads n_head",
+        "intermediate_size": "",
+        "hidden_act": "",
+    },
     read=_read,
     layouts=(_LAYOUT,),
 )

@@ -63,7 +63,7 @@ GEMMA3 = Family(
         "rope_theta": 1_000_000,
         "rope_local_base_freq": 10_000,
     },
-    synonyms={"hidden_act": "hidden_activation"},
+    spellings={"hidden_act": "hidden_activation"},
     read=_read,
     layouts=(_LAYOUT,),
 )

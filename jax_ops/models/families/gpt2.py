@@ -50,11 +50,11 @@ GPT2 = Family(
     language_model="GPT2LMHeadModel",
     tokenizer="GPT2Tokenizer",
     defaults={"hidden_size": 768, "num_attention_heads": 12, "hidden_act": "gelu_new"},
-    synonyms={
-        "hidden_size": "n_embd",
-        "num_hidden_layers": "n_layer",
-        "num_attention_heads": "n_head",
-        "max_position_embeddings": "n_positions",
+    spellings={
+        "hidden_size": "hidden_size n_embd",
+        "num_hidden_layers": "num_hidden_layers n_layer",
+        "num_attention_heads": "num_attention_heads n_head",
+        "max_position_embeddings": "max_position_embeddings n_positions",
         "intermediate_size": "n_inner",
         "hidden_act": "activation_function",
     },

@@ -87,7 +87,7 @@ MODERNBERT = Family(
         "global_rope_theta": 160_000,
         "local_rope_theta": 10_000,
     },
-    synonyms={"hidden_act": "hidden_activation"},
+    spellings={"hidden_act": "hidden_activation"},
     read=_read,
     layouts=(_LAYOUT,),
 )

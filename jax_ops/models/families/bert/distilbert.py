@@ -45,10 +45,10 @@ DISTILBERT = replace(
     architecture="DistilBert",
     language_model="DistilBertForMaskedLM",
     defaults={**BERT.defaults, "num_hidden_layers": 6},
-    synonyms={
-        "hidden_size": "dim",
-        "num_hidden_layers": "n_layers",
-        "num_attention_heads": "n_heads",
+    spellings={
+        "hidden_size": "hidden_size dim",
+        "num_hidden_layers": "num_hidden_layers n_layers",
+        "num_attention_heads": "num_attention_heads n_heads",
         "intermediate_size": "hidden_dim",
         "hidden_act": "activation",
         "hidden_dropout_prob": "dropout",
