@@ -151,10 +151,10 @@ class Encoder(Transformer):
     def _relative_bias(self) -> jax.Array | None:
         if self.bucket_bias is None:
             return None
-        # A product, because the gradient of a lookup would add in no fixed order on a GPU.
+        # A masked sum, because the gradient of a lookup would add in no fixed order on a GPU.
         table = self.bucket_bias[...].astype(jnp.float32)
         is_in_bucket = np.arange(len(table))[:, None] == np.array(self.config.relative_buckets)
-        return jnp.matmul(table.T, is_in_bucket.astype(np.float32), precision="highest")
+        return jnp.where(is_in_bucket[:, None, :], table[:, :, None], 0).sum(axis=0)
 
     def _token_table(self) -> jax.Array:
         return self.embeddings.tokens[...]

@@ -146,6 +146,8 @@ def test_we_save_what_transformers_wrote(name, loaded, tmp_path):
 
 def check_in_transformers(folder, name, head):
     transformers = pytest.importorskip("transformers")
+    if CASES[name].model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {CASES[name].model_type}")
     from tests.fixtures.make_families import compute
 
     model, report = getattr(transformers, cases.AUTO_CLASSES[head]).from_pretrained(

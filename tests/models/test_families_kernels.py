@@ -49,7 +49,7 @@ def test_the_lowering_for_hopper(name, install):  # noqa: F811
     install(H100)
     program = traced(name, HOSTS[0]).lower(lowering_platforms=("cuda",)).as_text()
     check(program)
-    assert not re.search(rf"dot_general.*<{TOKENS}x", program)  # no product on the tokens is left to XLA
+    assert "dot_general" not in program
 
 
 @pytest.mark.gpu
