@@ -1,5 +1,8 @@
 """`Ragged`, the packed batch."""
 
+import pickle
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,3 +88,9 @@ def test_stacks_map_like_a_loop():
 def test_bad_input_names_its_cause(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_pickle_of_format_version_1_opens():
+    ragged = pickle.loads((Path(__file__).parents[2] / "fixtures/ragged-version1.pickle").read_bytes())
+    assert type(ragged) is Ragged and ragged.max_len == 2
+    assert [row.tolist() for row in ragged.to_list()] == [[5, 6], [7]]
