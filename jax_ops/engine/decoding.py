@@ -21,9 +21,7 @@ from jax_ops.ops.ragged.padding import jagged_to_padded_dense, padded_dense_to_j
 class Plan:
     """What is compiled in, besides the shapes."""
 
-    structure: (
-        jax.tree_util.PyTreeDef
-    )  # of the model, whose weights come as a flat list: walking a module at each call is slow
+    structure: jax.tree_util.PyTreeDef  # the weights come as a flat list: walking a module at each call is slow
     implementation: Implementation
     most_prefill_tokens: int
     steps_between_checks: int

@@ -21,7 +21,7 @@ from jax_ops.models.padded import Padded, call_packed
 from jax_ops.models.parts import Initializer, Norm, dropout, split_key
 from jax_ops.models.soft_prompt import SoftPrompt
 from jax_ops.models.transformer import Transformer
-from jax_ops.ops.ragged.batch import Ragged, real_rows, take_rows
+from jax_ops.ops.ragged.batch import Ragged, look_up, real_rows, take_rows
 
 
 class Decoder(Transformer):
@@ -142,7 +142,7 @@ class Decoder(Transformer):
         self, ids: jax.Array, positions: jax.Array, soft_rows: jax.Array | None, implementation: Implementation
     ) -> jax.Array:
         """Ids from `vocab_size` on read `soft_rows`. Other ids outside the vocabulary give NaN."""
-        x = self.config.embedding_scale * take_rows(self.tokens[...], ids, True, jnp.nan)
+        x = self.config.embedding_scale * look_up(self.tokens[...], ids)
         if soft_rows is not None:
             soft_ids = ids - self.config.vocab_size
             x = jnp.where(soft_ids[:, None] >= 0, take_rows(soft_rows, soft_ids, True), x)

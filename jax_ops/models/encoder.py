@@ -17,7 +17,7 @@ from jax_ops.models.parts import Initializer, Linear, Norm, dropout, split_key
 from jax_ops.models.spec import Config
 from jax_ops.models.transformer import Transformer
 from jax_ops.ops.embedding import bert_embedding
-from jax_ops.ops.ragged.batch import Ragged, real_rows, take_rows
+from jax_ops.ops.ragged.batch import Ragged, look_up, real_rows
 
 
 class Embeddings(nnx.Module):
@@ -42,7 +42,7 @@ class Embeddings(nnx.Module):
         type_table, types = absent if self.types is None else (self.types[...], types)
         if not is_own_norm(self.norm):
             lookups = (tokens, ids), (position_table, positions), (type_table, types)
-            rows = [take_rows(table, index, True, jnp.nan) for table, index in lookups]
+            rows = [look_up(table, index) for table, index in lookups]
             return Fusion().norm(self.norm, rows[0] + rows[1] + rows[2])
         weight, bias = self.norm.wide_operands(tokens.dtype)
         bias = jnp.zeros_like(weight) if bias is None else bias

@@ -14,7 +14,7 @@ from jax_ops.checkpoint.weights import Array
 from jax_ops.models.family import Family
 from jax_ops.models.heads import Heads, label_names
 from jax_ops.models.loading import Blueprint, head_counts, params
-from jax_ops.models.spec import Config
+from jax_ops.models.spec import GLOBAL, LOCAL, Config
 
 if TYPE_CHECKING:
     from jax_ops.models.transformer import Transformer
@@ -83,7 +83,7 @@ def _measured_options(model: "Transformer", family: Family) -> dict[str, object]
     options = family.options(json.loads(config.original))
     if options.has("layer_types") or len({spec.window for spec in config.layers}) > 1:
         is_local = [_follow(model, ("layers", i, "spec", "window")) is not None for i in range(len(model.layers))]
-        changes["layer_types"] = ["sliding_attention" if local else "full_attention" for local in is_local]
+        changes["layer_types"] = [LOCAL if local else GLOBAL for local in is_local]
     return options.changed(changes)
 
 

@@ -7,6 +7,8 @@ from jax_ops.checkpoint.files import Companions
 from jax_ops.models.rope import Rope
 from jax_ops.ops.norm import NormKind
 
+LOCAL, GLOBAL = "sliding_attention", "full_attention"  # a config's `layer_types`: with a window, and without
+
 
 @dataclasses.dataclass(frozen=True)
 class NormSpec:

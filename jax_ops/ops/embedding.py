@@ -13,7 +13,7 @@ from jax_ops._core.arguments import as_real
 from jax_ops._core.values import ids_outside
 from jax_ops.ops.add_norm import layer_norm_gradients
 from jax_ops.ops.norm import column_sums_workspace, normalize
-from jax_ops.ops.ragged.batch import take_rows
+from jax_ops.ops.ragged.batch import look_up
 
 _TABLES = "token_weight: Float[V E], pos_weight: Float[P E], type_weight: Float[K E]"
 _IDS = "token_ids: Index[...], pos_ids: Index[...], type_ids: Index[...]"
@@ -31,7 +31,7 @@ class _Operands(NamedTuple):
     def summed_rows(self) -> jax.Array:
         # Widened before the lookup, so that the gradient of a frequent id is summed in float32 too.
         lookups = zip(self.tables, self.ids, strict=True)
-        rows = [take_rows(table.astype(jnp.float32), ids, True, jnp.nan) for table, ids in lookups]
+        rows = [look_up(table.astype(jnp.float32), ids) for table, ids in lookups]
         return functools.reduce(jnp.add, rows)
 
 

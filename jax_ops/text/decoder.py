@@ -25,8 +25,7 @@ class DecoderModel(TextModel):
         self._chat = ChatTemplate(checkpoint, settings)
         self._module = family.from_pretrained(checkpoint, dtype=dtype)
         self._generator = Generator(CachedDecoder.of(self._module), max_batch_tokens)
-        config = self._module.config
-        generate = TextGenerator(self._generator, tokenizer, self._chat, config.max_length, config.eos_ids)
+        generate = TextGenerator(self._generator, tokenizer, self._chat)
         super().__init__(checkpoint, tokenizer, Tasks(generate=generate))
 
     def _facts(self) -> dict[str, Fact]:

@@ -1,10 +1,10 @@
-"""Options that many families spell alike."""
+"""Options and weight names that several families spell alike."""
 
 from collections.abc import Callable, Mapping
 from typing import Literal
 
 from jax_ops.checkpoint.options import Options
-from jax_ops.models.spec import NormSpec, Spec
+from jax_ops.models.spec import GLOBAL, LOCAL, NormSpec, Spec
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -21,7 +21,15 @@ GATED_ACTIVATIONS = {
     "silu": "swiglu",
     "swish": "swiglu",
 }
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
+# transformers' own names for a gated block with its norms after the sums.
+POST_NORM_GATED_LAYER = {
+    "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+    "attention_out": "self_attn.o_proj",
+    "attention_norm": "post_attention_layernorm",
+    "up": "mlp.gate_proj mlp.up_proj",
+    "down": "mlp.down_proj",
+    "down_norm": "post_mlp_layernorm",
+}
 
 
 def read_block(

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from jax_ops.checkpoint.options import Options
 from jax_ops.models.decoder import Decoder
-from jax_ops.models.families.common import GLOBAL, LOCAL, read_layers
+from jax_ops.models.families.common import read_layers
 from jax_ops.models.families.llama import LAYOUT, llama_config, read_llama_block
 from jax_ops.models.family import Family
 from jax_ops.models.rope import read_layer_rope
-from jax_ops.models.spec import Config
+from jax_ops.models.spec import GLOBAL, LOCAL, Config
 
 
 def _read(options: Options) -> Config:

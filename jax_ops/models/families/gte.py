@@ -6,7 +6,7 @@ from jax_ops.checkpoint.layout import GatesLast
 from jax_ops.checkpoint.options import Options
 from jax_ops.models.encoder import Encoder
 from jax_ops.models.families.bert.original import BERT, LAYOUT, read_bert
-from jax_ops.models.families.common import GATED_ACTIVATIONS
+from jax_ops.models.families.common import GATED_ACTIVATIONS, POST_NORM_GATED_LAYER
 from jax_ops.models.family import Json
 from jax_ops.models.rope import read_rope
 from jax_ops.models.spec import Biases, Config
@@ -46,14 +46,7 @@ _OWN_LAYOUT = replace(
     LAYOUT,
     prefixes=("gte.", "new."),
     layers="layers",
-    layer={
-        "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
-        "attention_out": "self_attn.o_proj",
-        "attention_norm": "post_attention_layernorm",
-        "up": "mlp.gate_proj mlp.up_proj",
-        "down": "mlp.down_proj",
-        "down_norm": "post_mlp_layernorm",
-    },
+    layer=POST_NORM_GATED_LAYER,
     heads={
         **LAYOUT.heads,
         "transform.linear": "lm_head.dense",

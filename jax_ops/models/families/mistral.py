@@ -7,15 +7,19 @@ from jax_ops.models.decoder import Decoder
 from jax_ops.models.families.common import read_layers
 from jax_ops.models.families.llama import LAYOUT, LLAMA, llama_config, read_llama_block
 from jax_ops.models.rope import read_rope
-from jax_ops.models.spec import Config
+from jax_ops.models.spec import Config, Spec
+
+
+def windowed_config(options: Options, block: Spec, keys: int | None, first_local: int = 0) -> Config:
+    """From layer `first_local` on, a query sees at most `keys` keys, its own among them."""
+    block = replace(block, rope=read_rope(options, block.head_size))
+    local = block if keys is None else replace(block, window=keys - 1)
+    layers = read_layers(options, block, local, lambda layer: keys is not None and layer >= first_local)
+    return llama_config(options, block, layers)
 
 
 def _read(options: Options) -> Config:
-    block = read_llama_block(options)
-    block = replace(block, rope=read_rope(options, block.head_size))
-    keys = options.optional_size("sliding_window")  # a query's own among them
-    local = block if keys is None else replace(block, window=keys - 1)
-    return llama_config(options, block, read_layers(options, block, local, lambda layer: keys is not None))
+    return windowed_config(options, read_llama_block(options), options.optional_size("sliding_window"))
 
 
 MISTRAL = replace(

@@ -5,10 +5,10 @@ from dataclasses import replace
 from jax_ops.checkpoint.layout import Layout
 from jax_ops.checkpoint.options import Options
 from jax_ops.models.encoder import Encoder
-from jax_ops.models.families.common import ACTIVATIONS, GATED_ACTIVATIONS, GLOBAL, LOCAL, read_block, read_layers
+from jax_ops.models.families.common import ACTIVATIONS, GATED_ACTIVATIONS, read_block, read_layers
 from jax_ops.models.family import Family
 from jax_ops.models.rope import read_layer_rope
-from jax_ops.models.spec import Biases, Config, Dropout, HeadSpec, NormSpec
+from jax_ops.models.spec import GLOBAL, LOCAL, Biases, Config, Dropout, HeadSpec, NormSpec
 
 
 def _read(options: Options) -> Config:

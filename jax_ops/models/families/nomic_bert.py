@@ -5,7 +5,7 @@ from dataclasses import replace
 from jax_ops.checkpoint.options import Options
 from jax_ops.models.encoder import Encoder
 from jax_ops.models.families.bert.original import BERT, LAYOUT, read_bert
-from jax_ops.models.families.common import GATED_ACTIVATIONS
+from jax_ops.models.families.common import GATED_ACTIVATIONS, POST_NORM_GATED_LAYER
 from jax_ops.models.family import Json
 from jax_ops.models.rope import read_rope
 from jax_ops.models.spec import Biases, Config
@@ -53,14 +53,7 @@ _OWN_LAYOUT = replace(
     LAYOUT,
     prefixes=("nomic_bert.", "bert."),
     layers="layers",
-    layer={
-        "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
-        "attention_out": "self_attn.o_proj",
-        "attention_norm": "post_attention_layernorm",
-        "up": "mlp.gate_proj mlp.up_proj",
-        "down": "mlp.down_proj",
-        "down_norm": "post_mlp_layernorm",
-    },
+    layer=POST_NORM_GATED_LAYER,
     heads={**LAYOUT.heads, "transform.norm": "cls.predictions.transform.layer_norm"},
 )
 _LAYOUT = replace(

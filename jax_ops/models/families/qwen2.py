@@ -4,20 +4,15 @@ from dataclasses import replace
 
 from jax_ops.checkpoint.options import Options
 from jax_ops.models.decoder import Decoder
-from jax_ops.models.families.common import read_layers
-from jax_ops.models.families.llama import LLAMA, llama_config, read_llama_block
-from jax_ops.models.rope import read_rope
+from jax_ops.models.families.llama import LLAMA, read_llama_block
+from jax_ops.models.families.mistral import windowed_config
 from jax_ops.models.spec import Biases, Config, Spec
 
 
 def qwen_config(options: Options, block: Spec) -> Config:
     """With `use_sliding_window`, the layers from `max_window_layers` on have a window."""
-    block = replace(block, rope=read_rope(options, block.head_size))
     keys = options.optional_size("sliding_window") if options.flag("use_sliding_window") else None
-    local = block if keys is None else replace(block, window=keys - 1)
-    first_local = options.size("max_window_layers", 28, least=0)
-    layers = read_layers(options, block, local, lambda layer: keys is not None and layer >= first_local)
-    return llama_config(options, block, layers)
+    return windowed_config(options, block, keys, first_local=options.size("max_window_layers", 28, least=0))
 
 
 def _read(options: Options) -> Config:

@@ -26,11 +26,8 @@ _LONG_PROMPT = 100_000  # characters; a longer one is not tokenised whole just t
 class TextGenerator:
     """Puts a tokenizer around a `Generator`, whose searches run on the device."""
 
-    def __init__(
-        self, generator: Generator, tokenizer: Tokenizer, chat: ChatTemplate, max_length: int, eos_ids: Sequence[int]
-    ) -> None:
+    def __init__(self, generator: Generator, tokenizer: Tokenizer, chat: ChatTemplate) -> None:
         self._generator, self._tokenizer, self._chat = generator, tokenizer, chat
-        self._max_length, self._eos_ids = max_length, eos_ids
 
     def __call__(
         self, prompts: Prompt | Iterable[Prompt], settings: Settings, on_text: Callable[[str], object] | None
@@ -60,7 +57,7 @@ class TextGenerator:
                 yield self._generation(prompt, new_ids)
 
     def _encode(self, prompts: Iterable[object]) -> Iterator[_PromptIds]:
-        limit = self._max_length
+        limit = self._generator.limits.max_length
         for index, prompt in enumerate(prompts):
             is_chat = False
             if isinstance(prompt, list | tuple):
@@ -95,7 +92,7 @@ class TextGenerator:
         return result
 
     def _generation(self, prompt: _PromptIds, new_ids: list[int]) -> Generation:
-        ended = new_ids[-1] in self._eos_ids
+        ended = new_ids[-1] in self._generator.limits.eos_ids
         text = continuation(self._tokenizer, prompt.tolist(), new_ids[:-1] if ended else new_ids)
         return Generation(text, new_ids, "eos" if ended else "length")
 
