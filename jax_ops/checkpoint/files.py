@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 PICKLED_WEIGHTS = "pytorch_model.bin"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODULES, GENERATION_CONFIG = "modules.json", "generation_config.json"
 TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
@@ -17,10 +18,8 @@ SENTENCE_CONFIGS = tuple(
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
 
-SETTINGS = (
-    *(TOKENIZER, TOKENIZER_CONFIG, *VOCABULARIES, *TOKEN_LISTS, CHAT_TEMPLATE),
-    *(GENERATION_CONFIG, MODULES, SENTENCE_USAGE, *SENTENCE_CONFIGS),
-)
+TOKENIZER_SETTINGS = (TOKENIZER, TOKENIZER_CONFIG, *VOCABULARIES, *TOKEN_LISTS, CHAT_TEMPLATE)
+SETTINGS = (*TOKENIZER_SETTINGS, GENERATION_CONFIG, MODULES, SENTENCE_USAGE, *SENTENCE_CONFIGS)
 DOWNLOADED_SETTINGS = (*SETTINGS, "additional_chat_templates/*.jinja", "[0-9]_*/config.json")
 # Only other libraries read these, so they go along with a model that has them, but are not downloaded.
 _FOREIGN_SETTINGS = ("tokenizer.model", "sentencepiece.bpe.model", "spiece.model", "chat_template.json")

@@ -86,9 +86,20 @@ class Layout:
         """The path of the body's table `name`, which encoders and decoders keep at different depths."""
         return next(path for key in self.body if (path := tuple(key.split(".")))[-1] == name)
 
-    def names(self, path: WeightPath) -> list[str]:
-        """Of the tensors that make one weight, without a prefix."""
-        return self._place(path)[0]
+    def names(self, path: WeightPath, prefix: str = "") -> list[str]:
+        """Of the tensors that make one weight."""
+        return [name if self.is_head(path) else prefix + name for name in self._place(path)[0]]
+
+    def is_head(self, path: WeightPath) -> bool:
+        return any(key.partition(".")[0] == path[0] for key in self.heads)
+
+    def arrangement(self, path: WeightPath) -> Stored:
+        return self._place(path)[1]
+
+    def rows(self, path: WeightPath, height: int, heads: HeadCounts) -> list[range]:
+        """Which of a weight's `height` rows each of its `names` has."""
+        ends = itertools.accumulate(_heights(height, len(self.names(path)), heads), initial=0)
+        return list(itertools.starmap(range, itertools.pairwise(ends)))
 
     def read(
         self, weights: Weights, path: WeightPath, shape: tuple[int, ...], dtype: DTypeLike, heads: HeadCounts
@@ -101,12 +112,9 @@ class Layout:
 
     def tensors(self, path: WeightPath, array: Array, prefix: str, heads: HeadCounts) -> dict[str, Array]:
         """What `read` would make `array` of."""
-        names, stored = self._place(path)
-        if any(key.partition(".")[0] == path[0] for key in self.heads):
-            prefix = ""
-        array = stored.to_theirs(array, heads)
-        ends = list(itertools.accumulate(_heights(len(array), len(names), heads)))
-        return {prefix + name: part for name, part in zip(names, np.split(array, ends[:-1]), strict=True)}
+        array = self.arrangement(path).to_theirs(array, heads)
+        parts = zip(self.names(path, prefix), self.rows(path, len(array), heads), strict=True)
+        return {name: array[rows.start : rows.stop] for name, rows in parts}
 
     def _place(self, path: WeightPath) -> tuple[list[str], Stored]:
         start = ""

@@ -1,7 +1,5 @@
-"""Reads checkpoints in the layout of transformers, whatever the family. Nothing is unpickled or run."""
+"""Reads checkpoints in the layouts of transformers and PEFT, whatever the family."""
 
-import json
-import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,17 +7,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from jax.typing import DTypeLike
 
-from jax_ops.checkpoint import cache_gaps, files, hub
-from jax_ops.checkpoint.files import CONFIG, INDEX, WEIGHTS, Companions
-from jax_ops.checkpoint.hub import CheckpointError, first_line
+from jax_ops.checkpoint.adapter import StoredAdapter
+from jax_ops.checkpoint.files import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS, Companions
+from jax_ops.checkpoint.folder import Folder
+from jax_ops.checkpoint.folder import Source as Source
+from jax_ops.checkpoint.hub import CheckpointError
 from jax_ops.checkpoint.weights import Weights
-
-Source = str | os.PathLike[str]
-
-_MODULES_WITH_WEIGHTS = ("Dense", "LayerNorm", "WeightedLayerPooling", "CNN", "LSTM")
 
 
 def as_dtype(dtype: DTypeLike | None) -> np.dtype[np.generic]:
@@ -33,29 +28,31 @@ def as_dtype(dtype: DTypeLike | None) -> np.dtype[np.generic]:
 
 
 class Checkpoint:
-    """A model's files, from a folder or a hub id. The weights are downloaded only once they are asked for."""
+    """A model's files, from a folder or a hub id.
+
+    Attributes:
+        adapter: None unless the source is an adapter of PEFT. The config and the weights are then those of its `base`,
+            and so is any other file that the adapter does not replace.
+    """
 
     def __init__(self, source: Source, revision: str | None = None) -> None:
-        self.name = os.fspath(source)
-        self._snapshot: hub.Snapshot | None = None
-        self._reported_gaps: set[str] = set()
-        if hub.is_hub_id(source):
-            self._snapshot = hub.Snapshot(self.name, revision, CONFIG, [INDEX, *files.DOWNLOADED_SETTINGS])
-            self.folder = self._snapshot.folder
-        else:
-            self.folder = Path(source).expanduser()
-            if not self.name or not self.folder.is_dir():
-                raise self.error("is a file; name its folder" if self.folder.is_file() else "no such folder")
-            if revision is not None:
-                raise self.error(f"is a folder, which has no revision {revision!r}")
-        if self._stored(CONFIG) is None:
-            raise self.error(f"has no {CONFIG}")
-        self.config: dict[str, Any] = self.json(CONFIG)
+        self.base = named = Folder(source, revision)
+        self.name, self.folder = named.name, named.folder
+        self.adapter: StoredAdapter | None = None
+        if named.has(ADAPTER_CONFIG):
+            if named.has(WEIGHTS) or named.has(INDEX):
+                warnings.warn(f"{self.name}: holds a whole model, so the adapter beside it is not read", stacklevel=2)
+            else:
+                self.adapter = StoredAdapter(named)
+                self.base = self.adapter.open_base()
+        if not (self.base.folder / CONFIG).is_file():
+            raise self.base.error(f"has no {CONFIG}")
+        self.config = self.base.config
         self.model_type = self.config.get("model_type")
         if not isinstance(self.model_type, str):
-            raise self.error(f"{CONFIG} has no model_type")
+            raise self.base.error(f"{CONFIG} has no model_type")
         if self.config.get("quantization_config"):
-            raise self.error("quantization_config is not supported")
+            raise self.base.error("quantization_config is not supported")
 
     @classmethod
     def of(cls, source: "Source | Checkpoint", revision: str | None = None) -> "Checkpoint":
@@ -65,111 +62,23 @@ class Checkpoint:
         return CheckpointError(f"{self.name}: {message}")
 
     def file(self, name: str) -> Path | None:
-        """None where the model has no such file. If it may have one that is not in the cache, the user is told."""
-        path = self._path(name)
-        if self._snapshot and self._snapshot.has(name):
-            self._snapshot.fetch([name], quiet=True)
-        if self._snapshot and self._is_gap(name):
-            self._report_gap(name, self._snapshot)
-        return path if path.is_file() else None
+        return self._holder(name).file(name)
 
     def json(self, name: str, kind: type = dict) -> Any:
-        """The content of a JSON file, which is empty where there is no such file."""
-        if (path := self.file(name)) is None:
-            return kind()
-        try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise self.error(f"cannot read {name}: {first_line(error)}") from error
-        if not isinstance(content, kind):
-            raise self.error(f"{name} must hold a JSON {'object' if kind is dict else 'array'}")
-        return content
+        return self._holder(name).json(name, kind)
 
     def companions(self, task_settings: str) -> Companions:
-        """The files to save with the model. `task_settings` names the one that its family's tasks start from."""
-        try:
-            modules = files.module_folders(json.loads(self._content(files.MODULES) or "[]"))
-        except (ValueError, RecursionError):  # the tasks refuse such a file, and the module does not need it
-            modules = {}
-        # A Transformer in a folder of its own is a second copy of the weights, which training would leave behind.
-        copies = [folder for folder, kind in modules.items() if kind == "Transformer"]
-        folders = [folder for folder in modules if folder not in copies]
-        listed = (self._snapshot and self._snapshot.listing) or frozenset()
-        wanted = _without_pickled_twins(files.module_files(listed, folders))
-        if self._snapshot:
-            self._snapshot.fetch(wanted, quiet=True)
-        names = _without_pickled_twins(files.find_companions(self.folder, folders))
-
-        settings = [task_settings, files.TOKENIZER_CONFIG, *listed.intersection(files.SETTINGS)]
-        lacking = {name for name in (*settings, *wanted) if self._is_gap(name)}
-        lacking.update(f"{folder}/" for folder in copies)
-        for folder, kind in modules.items():
-            has_weights = f"{folder}/{WEIGHTS}" in names or f"{folder}/{files.PICKLED_WEIGHTS}" in names
-            if kind in _MODULES_WITH_WEIGHTS and not has_weights:
-                lacking.add(f"{folder}/{WEIGHTS}")
-        return Companions(tuple((name, (self.folder / name).read_bytes()) for name in names), tuple(sorted(lacking)))
+        inherited = self.base.companions(task_settings)
+        if self.adapter is None:
+            return inherited
+        own = self.adapter.folder.companions(task_settings)
+        files = [(name, content) for name, content in inherited.files if not self.adapter.replaces(name)]
+        lacking = {name for name in inherited.lacking if not self.adapter.replaces(name)}
+        lacking.update(filter(self.adapter.replaces, own.lacking))
+        return Companions(tuple(sorted([*files, *own.files])), tuple(sorted(lacking)))
 
     def weights(self, prefixes: Sequence[str] = ()) -> Weights:
-        """The stored arrays, under their names without whichever of `prefixes` they have.
+        return self.base.weights(prefixes)
 
-        As in transformers, a single file counts before an index, which may be left over from an earlier model.
-        """
-        names = [WEIGHTS]
-        if self._snapshot:
-            self._snapshot.fetch(names)
-        has_single_file = self._snapshot.has(WEIGHTS) if self._snapshot else self._stored(WEIGHTS)
-        if not has_single_file and self.file(INDEX):
-            shards = self.json(INDEX).get("weight_map")
-            if not shards or not isinstance(shards, dict):
-                raise self.error(f"{INDEX} has no weight_map")
-            names = sorted({str(shard) for shard in shards.values()})
-            if self._snapshot:
-                self._snapshot.fetch(filter(files.is_inside, names))
-        return Weights(map(self._open, names), prefixes, self.error)
-
-    def _open(self, name: str) -> safetensors.safe_open:
-        if (path := self._stored(name)) is None:
-            if self._snapshot and self._snapshot.has(name) is not False:
-                raise self._not_cached(name, self._snapshot)
-            pickles = f"; pickled weights such as {files.PICKLED_WEIGHTS} are never loaded" if name == WEIGHTS else ""
-            raise self.error(f"has no {name}{pickles}")
-        try:
-            return safetensors.safe_open(path, framework="numpy")
-        except (OSError, safetensors.SafetensorError) as error:
-            raise self.error(f"{name} is truncated or is not a safetensors file: {first_line(error)}") from error
-
-    def _path(self, name: str) -> Path:
-        if not files.is_inside(name):
-            raise self.error(f"refers to {name}, which lies outside its folder")
-        return self.folder / name
-
-    def _stored(self, name: str) -> Path | None:
-        return path if (path := self._path(name)).is_file() else None
-
-    def _content(self, name: str) -> bytes | None:
-        return path.read_bytes() if (path := self._stored(name)) else None
-
-    def _is_gap(self, name: str) -> bool:
-        """Whether the cache lacks a file that the model may have, and that could change its results."""
-        if self._snapshot is None or self._stored(name) or (is_listed := self._snapshot.has(name)) is False:
-            return False
-        return cache_gaps.could_matter(name, bool(is_listed), self.config, self._content)
-
-    def _report_gap(self, name: str, snapshot: hub.Snapshot) -> None:
-        if snapshot.has(name) and name not in files.TOKEN_LISTS:  # tokenizer.json nearly always repeats those
-            raise self._not_cached(name, snapshot)
-        if name not in self._reported_gaps:
-            self._reported_gaps.add(name)
-            doubt = "" if snapshot.has(name) else ", which does not record whether the model has one"
-            message = f"{name} is not in the cache{doubt}, so {cache_gaps.consequence(name)}"
-            warnings.warn(f"{self.name}: {message}; load the model once with a network", stacklevel=2)
-
-    def _not_cached(self, name: str, snapshot: hub.Snapshot) -> CheckpointError:
-        cause = snapshot.failure or "the hub cannot be reached"
-        return self.error(f"{name} is not in the cache, and the download failed: {cause}")
-
-
-def _without_pickled_twins(names: Sequence[str]) -> list[str]:
-    """A module's pickled weights are copied, unopened, only where it has no others."""
-    twins = {name.removesuffix(WEIGHTS) + files.PICKLED_WEIGHTS for name in names if name.endswith(f"/{WEIGHTS}")}
-    return [name for name in names if name not in twins]
+    def _holder(self, name: str) -> Folder:
+        return self.adapter.folder if self.adapter and self.adapter.replaces(name) else self.base

@@ -1,7 +1,7 @@
 """The tensors of a checkpoint's open files."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
     def has_module(self, name: str) -> bool:
         return f"{name}.weight" in self or f"{name}.bias" in self
 
@@ -51,6 +54,9 @@ class Weights:
         """From now on `name` reads what `stored` did, if there is such an array."""
         if stored in self:
             self._places[name] = self._places.pop(stored)
+
+    def pass_over(self, names: Iterable[str]) -> None:
+        self._taken.update(names)
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:

@@ -16,6 +16,7 @@ from jax_ops.models.families.mpnet import MPNet
 from jax_ops.models.families.nomic_bert import NomicBert
 from jax_ops.models.families.qwen2 import Qwen2
 from jax_ops.models.families.qwen3 import Qwen3
+from jax_ops.models.lora import add_lora
 from jax_ops.models.registry import from_pretrained
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "NomicBert",
     "Qwen2",
     "Qwen3",
+    "add_lora",
     "from_pretrained",
     "pack_for_devices",
 ]

@@ -28,7 +28,8 @@ class Family:
         defaults: As in `Options`, and `spellings` too.
         modernize: Respells an older config as transformers' own class reads it. That is also what is saved.
         read: Makes the config from the options.
-        layouts: The ways to name the weights. The first is written.
+        layouts: The ways to name the weights. The first is written, and the last has the names of transformers'
+            modules, which adapters go by.
     """
 
     model_type: str

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -12,10 +12,14 @@ from flax import nnx
 from jax_ops.checkpoint.files import CONFIG, GENERATION_CONFIG, MODULES
 from jax_ops.checkpoint.layout import HeadCounts, Layout, WeightPath
 from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.checkpoint.weights import Array
 from jax_ops.models.family import Family
 from jax_ops.models.heads import HeadName, Heads, Labels
 from jax_ops.models.parts import Param
-from jax_ops.models.spec import Config
+from jax_ops.models.spec import Config, Origin
+
+if TYPE_CHECKING:
+    from jax_ops.models.transformer import Transformer
 
 
 class Blueprint(NamedTuple):
@@ -67,19 +71,23 @@ class Reader:
             self._weights.rename(self._layout.output_bias_twin, self._layout.heads["output_bias"])
         tied = self._config.tied and not (heads.logits and self._has_own_output())
         companions = self._checkpoint.companions(GENERATION_CONFIG if self._config.block.causal else MODULES)
-        return Blueprint(dataclasses.replace(self._config, tied=tied, companions=companions), heads, new_parts)
+        origin = Origin(self._checkpoint.base.address, self._checkpoint.base.revision, new_parts)
+        config = dataclasses.replace(self._config, tied=tied, companions=companions, origin=origin)
+        return Blueprint(config, heads, new_parts)
 
-    def fill(self, model: nnx.Module) -> None:
+    def fill(self, model: "Transformer") -> None:
         """Reads every weight that is still only a shape, and refuses a checkpoint that has more."""
         for path, param in params(model):
             if isinstance(wanted := param.get_value(), jax.ShapeDtypeStruct):
-                array = self._layout.read(self._weights, path, wanted.shape, wanted.dtype, head_counts(self._config))
-                param.set_value(jax.device_put(array))
+                param.set_value(jax.device_put(self._read(path, wanted)))
         unused = [self._layout.unused, re.escape(self._output)]
         if self._requested is not None:
             replaced = [*self._layout.heads.values(), self._layout.body.get("pooler")]
             unused += [rf"{re.escape(name)}(\..*)?" for name in replaced if name]
         self._weights.finish("|".join(unused))
+
+    def _read(self, path: WeightPath, wanted: jax.ShapeDtypeStruct) -> Array:
+        return self._layout.read(self._weights, path, wanted.shape, wanted.dtype, head_counts(self._config))
 
     def _is_stored_in(self, layout: Layout) -> bool:
         return layout.names(("layers", 0, "qkv", "weight"))[0] in self._weights

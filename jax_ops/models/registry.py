@@ -34,11 +34,12 @@ def from_pretrained(
     """Reads a checkpoint of any family, with the head that it has.
 
     Args:
-        source: A hub id or a folder.
+        source: A hub id or a folder. If it holds a LoRA adapter of PEFT, its base is read, and given that adapter.
         revision: A branch, tag or commit on the hub.
         dtype: The type to compute in, or its name.
         param_dtype: The type of the weights, by default `dtype`. Train float32 ones under a 16-bit `dtype`.
-        labels: The names of classes, or their number. A new classifier then takes the place of the head.
+        labels: The names of classes, or their number. A new classifier then takes the place of the head. If an
+            adapter has a head for as many, they only name its classes.
         head: "tokens" makes that a new tagger, and "answers" a new head for an answer's start and end. "masked" reads
             an encoder's stored head for masked tokens, which `logits` applies.
         rngs: For a new head, and for what it needs and the checkpoint lacks, such as a pooler. By default, seed 0.

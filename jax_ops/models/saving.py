@@ -2,14 +2,13 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jax_ops.checkpoint.layout import WeightPath
+from jax_ops.checkpoint.layout import Layout, WeightPath
 from jax_ops.checkpoint.weights import Array
 from jax_ops.models.family import Family
 from jax_ops.models.heads import Heads, label_names
@@ -22,24 +21,16 @@ if TYPE_CHECKING:
 _LABEL_OPTIONS = ("id2label", "label2id", "num_labels", "problem_type")
 
 
-def stored_form(
-    model: "Transformer", family: Family, read_heads: Heads, outline_of: Callable[[Blueprint], nnx.Module]
-) -> tuple[dict[str, object], dict[str, Array]]:
+def stored_form(model: "Transformer", family: Family) -> tuple[dict[str, object], dict[str, Array]]:
     """The config and the tensors from which transformers builds the same model.
 
     A user may have dropped layers, grown a table or changed the head, so all of that is measured.
-
-    Args:
-        read_heads: Those that the model was made with.
-        outline_of: Builds a module that has shapes for weights.
     """
-    heads, layout = _measured_heads(model, read_heads), family.layouts[0]
+    heads, layout = _measured_heads(model), family.layouts[0]
     options = _measured_options(model, family)
-    if heads._replace(pooler=False) != read_heads._replace(pooler=False):  # they told of the head that went
+    if heads._replace(pooler=False) != model._heads._replace(pooler=False):  # they told of the head that went
         options = {key: value for key, value in options.items() if key not in _LABEL_OPTIONS}
-    # Tied embeddings give a decoder logits even where the checkpoint has no head, and it is saved as it came.
-    if options.get("architectures") == [f"{family.architecture}Model"] and model.config.tied and model.output is None:
-        heads = heads._replace(logits=heads.logits and model.transform is not None)
+    heads = written_heads(model, family)
     options |= _head_options(model, family, heads)
     if heads.labels:
         options.pop("num_labels", None)
@@ -48,14 +39,11 @@ def stored_form(
     except ValueError as error:
         raise ValueError(f"cannot save the model: {error}") from None
 
-    arrays = _described_weights(model, outline_of(Blueprint(config, heads)))
+    arrays = _described_weights(model, model._outline(Blueprint(config, heads)))
     _check_layers(model, config)
-    prefix = layout.prefixes[0] if heads.labels or heads.spans or heads.logits else ""
-    if heads.spans:
-        prefix = layout.answer_prefix or prefix
     tensors: dict[str, Array] = {}
     for path, array in arrays.items():
-        tensors |= layout.tensors(path, array, prefix, head_counts(config))
+        tensors |= layout.tensors(path, array, written_prefix(layout, heads), head_counts(config))
     if layout.output_bias_twin and heads.logits and not config.tied:
         tensors[layout.output_bias_twin] = arrays["output_bias",]
 
@@ -63,6 +51,21 @@ def stored_form(
     dtypes = {array.dtype.name for array in arrays.values()}
     options.pop("torch_dtype", None)  # the former name of dtype
     return options | {"dtype": dtypes.pop() if len(dtypes) == 1 else "float32"}, tensors
+
+
+def written_heads(model: "Transformer", family: Family) -> Heads:
+    """Tied embeddings give a decoder logits even where the checkpoint has no head, and it is saved as it came."""
+    heads = _measured_heads(model)
+    had_no_head = json.loads(model.config.original).get("architectures") == [f"{family.architecture}Model"]
+    if had_no_head and model.config.tied and model.output is None:
+        return heads._replace(logits=heads.logits and model.transform is not None)
+    return heads
+
+
+def written_prefix(layout: Layout, heads: Heads) -> str:
+    if heads.spans and layout.answer_prefix:
+        return layout.answer_prefix
+    return layout.prefixes[0] if heads.labels or heads.spans or heads.logits else ""
 
 
 def _measured_options(model: "Transformer", family: Family) -> dict[str, object]:
@@ -82,12 +85,12 @@ def _measured_options(model: "Transformer", family: Family) -> dict[str, object]
 
     options = family.options(json.loads(config.original))
     if options.has("layer_types") or len({spec.window for spec in config.layers}) > 1:
-        is_local = [_follow(model, ("layers", i, "spec", "window")) is not None for i in range(len(model.layers))]
+        is_local = [follow(model, ("layers", i, "spec", "window")) is not None for i in range(len(model.layers))]
         changes["layer_types"] = [LOCAL if local else GLOBAL for local in is_local]
     return options.changed(changes)
 
 
-def _measured_heads(model: "Transformer", read_heads: Heads) -> Heads:
+def _measured_heads(model: "Transformer") -> Heads:
     """A head of another size than the labels' gets the labels of a new head."""
     labels: tuple[str, ...] = ()
     if model.classifier is not None or model.tagger is not None:
@@ -100,7 +103,7 @@ def _measured_heads(model: "Transformer", read_heads: Heads) -> Heads:
         labels=labels,
         labels_tokens=model.tagger is not None,
         spans=model.span_head is not None,
-        logits=read_heads.logits,
+        logits=model._heads.logits,
     )
 
 
@@ -148,14 +151,14 @@ def _size(model: nnx.Module, path: WeightPath, axis: int) -> int:
 
 
 def _weight(model: nnx.Module, path: WeightPath) -> jax.Array | Array:
-    node = _follow(model, path)
+    node = follow(model, path)
     value = node.get_value() if isinstance(node, nnx.Variable) else node
     if not isinstance(value, jax.Array | np.ndarray):
         raise _refusal(path, "is missing")
     return value
 
 
-def _follow(model: nnx.Module, path: WeightPath) -> object:
+def follow(model: nnx.Module, path: WeightPath) -> object:
     """What lies at `path`, or None."""
     node: object = model
     for step in path:

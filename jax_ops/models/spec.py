@@ -95,6 +95,22 @@ class HeadSpec:
     logit_softcap: float | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What an adapter has to say about the model below it.
+
+    Attributes:
+        address: The hub id or the folder that the weights came from.
+        new_parts: Those that got random weights.
+        adapter_companions: The files that an adapter had in place of its base's.
+    """
+
+    address: str | None = None
+    revision: str | None = None
+    new_parts: frozenset[str] = frozenset({"body", "pooler", "transform", "head"})
+    adapter_companions: Companions = dataclasses.field(default=Companions(), repr=False)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """A whole model.
@@ -109,6 +125,7 @@ class Config:
         tied: The token embeddings are the output matrix too.
         start_ids: What stands in for an empty prompt: one id, or none.
         original: The config.json, to be saved with whatever else it holds.
+        origin: Not compared, so that copies of a model from two folders are pytrees of one structure.
     """
 
     vocab_size: int
@@ -134,6 +151,7 @@ class Config:
     start_ids: tuple[int, ...] = ()
     original: str = dataclasses.field(default="{}", repr=False)
     companions: Companions = dataclasses.field(default=Companions(), repr=False)
+    origin: Origin = dataclasses.field(default=Origin(), repr=False, compare=False)
 
     @property
     def hidden_size(self) -> int:

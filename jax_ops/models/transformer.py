@@ -1,6 +1,7 @@
 """What encoders and decoders share: the blocks, the heads, and checkpoints."""
 
 import abc
+import warnings
 from collections.abc import Callable
 from typing import ClassVar, Self, TypeVar
 
@@ -13,13 +14,16 @@ from jax_ops._core import Implementation
 from jax_ops._core.arguments import Array, as_index
 from jax_ops.checkpoint.files import CONFIG
 from jax_ops.checkpoint.reading import Checkpoint, Source, as_dtype
-from jax_ops.checkpoint.writing import save
+from jax_ops.checkpoint.writing import save, save_adapter
+from jax_ops.models.adapter_loading import AdapterReader
+from jax_ops.models.adapter_saving import stored_adapter
 from jax_ops.models.attention import Positions, Sequences
 from jax_ops.models.block import Block, run_blocks
 from jax_ops.models.family import Family, Json
 from jax_ops.models.fusion import Fusion, Part
 from jax_ops.models.heads import Classifier, HeadName, Heads, Labels, Transform, pool_tokens
 from jax_ops.models.loading import Blueprint, Reader
+from jax_ops.models.lora import merge_adapters
 from jax_ops.models.padded import Padded
 from jax_ops.models.parts import Initializer, Linear, Norm
 from jax_ops.models.saving import stored_form
@@ -35,6 +39,7 @@ class Transformer(nnx.Module):
     model_type: ClassVar[str]  # of a config that names none
     _families: ClassVar[dict[str, Family]] = {}
     _generates: ClassVar[bool]
+    deterministic: ClassVar[None] = None  # Flax sets only what a module has
 
     def __init_subclass__(cls, *, families: tuple[Family, ...] = (), **options: bool) -> None:
         super().__init_subclass__(**options)
@@ -104,7 +109,8 @@ class Transformer(nnx.Module):
             family = cls._family(checkpoint.model_type)
         except ValueError as error:
             raise checkpoint.error(f"{CONFIG}: {error}") from None
-        reader = Reader(checkpoint, family, labels, head, generates=cls._generates)
+        kind = Reader if checkpoint.adapter is None else AdapterReader
+        reader = kind(checkpoint, family, labels, head, generates=cls._generates)
         rngs = nnx.Rngs(0) if rngs is None else rngs
         model = cls(reader.blueprint(), rngs=rngs, dtype=dtype, param_dtype=param_dtype)
         reader.fill(model)
@@ -113,13 +119,36 @@ class Transformer(nnx.Module):
     def save_pretrained(self, folder: Source) -> None:
         """Writes a checkpoint that transformers loads, with the tokenizer of the one that was read.
 
-        Its config has the sizes and the head that the weights have now.
+        Its config has the sizes and the head that the weights have now. Adapters are merged into the weights.
 
         Args:
             folder: Any model in it is replaced, and a failure leaves it as it was.
         """
-        config, tensors = stored_form(self, self._family(self.config.model_type), self._heads, self._outline)
+        config, tensors = stored_form(merge_adapters(self), self._family(self.config.model_type))
         save(folder, config, tensors, self.config.companions)
+
+    def save_adapter(self, folder: Source) -> None:
+        """Writes the adapters as PEFT reads them, with any head for sequences, tokens or answers.
+
+        For all else, the files refer to the checkpoint that was read.
+
+        Args:
+            folder: Any adapter in it is replaced, and a failure leaves it as it was.
+        """
+        config, tensors, metadata = stored_adapter(self, self._family(self.config.model_type))
+        save_adapter(folder, config, tensors, metadata, self.config.origin.adapter_companions)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "deterministic":  # as `train` and `eval` set it, those of a module around this one too
+            self.set_view(deterministic=bool(value))
+        else:
+            super().__setattr__(name, value)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`. It only warns, because the model keeps no mode."""
+        if deterministic is not None:
+            message = "train(), eval() and `deterministic` change nothing: a call has dropout if it has a dropout_key"
+            warnings.warn(f"{type(self).__name__}: {message}", stacklevel=2)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -214,7 +243,7 @@ class Transformer(nnx.Module):
         parsed = cls._family(config.get("model_type", cls.model_type)).parse(config)
         usual = Heads(pooler=parsed.heads.pooling == "pooler", logits=cls._generates)
         heads = Heads.requested(parsed.heads, labels, head) or usual
-        return Blueprint(parsed, heads, frozenset({"body", "pooler", "transform", "head"}))
+        return Blueprint(parsed, heads, parsed.origin.new_parts)
 
     def _checked_ids(self, input_ids: Ragged | Padded, has_mask: bool) -> Array:
         name, packed = type(self).__name__, isinstance(input_ids, Ragged)
