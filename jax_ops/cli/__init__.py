@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-from tqdm import tqdm
-
 from jax_ops.cli import arguments, info, run
+from jax_ops.cli.messages import say
 
 
 def command() -> NoReturn:
@@ -46,10 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         _abandon_standard_output()
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        _say("interrupted")
+        say("interrupted")
         return 128 + signal.SIGINT
     except (ValueError, TypeError, MemoryError, OSError) as error:
-        _say(f"error: {_describe(error)}")
+        say(f"error: {_describe(error)}")
         _abandon_standard_output()
         return 2
     finally:
@@ -59,10 +58,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:
     sys.exit(128 + number)
-
-
-def _say(message: str) -> None:
-    tqdm.write(f"jax-ops: {' '.join(message.splitlines())}", sys.stderr)
 
 
 def _describe(error: Exception) -> str:
@@ -77,7 +72,7 @@ def _show_each_warning_as_one_line() -> None:
     def show(message: Warning | str, *_: object, **__: object) -> None:
         if str(message) not in seen:  # a file is read twice
             seen.add(str(message))
-            _say(f"warning: {arguments.spell_as_flags(str(message))}")
+            say(f"warning: {arguments.spell_as_flags(str(message))}")
 
     warnings.showwarning = show
 

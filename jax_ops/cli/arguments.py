@@ -3,15 +3,26 @@
 import argparse
 import re
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from jax_ops.cli.formats import OUTPUT_FORMATS
 from jax_ops.cli.records import FORMATS
 from jax_ops.cli.tasks import TASKS, Task
 
 _KEYWORDS = {"max_batch_tokens", *(keyword for task in TASKS.values() for keyword in task.keywords if "_" in keyword)}
+# Scripts may abbreviate the flags of the first release, so a later flag never takes an abbreviation from these.
+_FIRST_FLAGS = re.compile(
+    "--(help|output|format|field|encoding|no-quotes|revision|dtype|max-batch-tokens|max-length|prefix|pooling"
+    "|normalize|no-normalize|max-new-tokens|num-beams|temperature|top-k|top-p|seed)"
+)
 
 
 class _Parser(argparse.ArgumentParser):
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        matches = super()._get_option_tuples(option_string)
+        first = [match for match in matches if _FIRST_FLAGS.fullmatch(match[1])]
+        return first if len(first) == 1 else matches
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message} (see `{self.prog} --help`)")
 
@@ -46,7 +57,6 @@ def _add_task(parser: argparse.ArgumentParser, task: Task[object]) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub id or a folder")
     add("file", metavar="FILE", nargs="?", help="default: standard input")
-    add("-o", "--output", metavar="OUT", help="a file for the JSON Lines; or for embed, a .npy file")
     for keyword, flag in task.keywords.items():
         if flag.kind is bool:
             add(_flag(keyword), default=argparse.SUPPRESS, action=argparse.BooleanOptionalAction, help=flag.help)
@@ -61,10 +71,18 @@ def _add_task(parser: argparse.ArgumentParser, task: Task[object]) -> None:
             )
 
     add = parser.add_argument_group("reading").add_argument
-    add("--format", choices=FORMATS, type=str.lower, help="default: by the extension, or else by the first character")
+    add("--format", choices=FORMATS, type=str.lower, help="default: by the extension, or else by how it starts")
     add("--field", action="append", metavar="NAME", help=f"what to read in place of {', then of '.join(task.fields)}")
     add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16, UTF-32 or Windows-1252, whichever fits")
     add("--no-quotes", action="store_true", help="quotation marks in a table are ordinary characters")
+    add("--skip-bad", action="store_true", help="pass over bad records, with a line for each and a count at the end")
+    if task.takes_pairs:
+        add("--text-pair", metavar="NAME", help="the field with the second text of each pair")
+
+    add = parser.add_argument_group("writing").add_argument
+    add("-o", "--output", metavar="OUT", help="default: standard output")
+    add("--output-format", choices=OUTPUT_FORMATS, type=str.lower, help="default: by OUT's extension, or else jsonl")
+    add("--progress", action=argparse.BooleanOptionalAction, help="show a bar (default: on a terminal)")
     _add_loading(parser)
 
 

@@ -5,8 +5,10 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from jax_ops.cli.decoding import UNDECODED, WINDOWS, Stream, Text
+from jax_ops.cli.fields import InputError
 
 MAX_RECORD_BYTES = 16 << 20
 TOO_LARGE = "the record is larger than 16 MB"
@@ -16,9 +18,10 @@ _MOST_HEAD_CHARACTERS = 1 << 16
 _TELLING_LINE = re.compile(r"[^\s\[{\ufeff][\s\[{]*[\r\n]")  # one that ends, and is more than JSON's opening brackets
 
 
-class InputError(ValueError):
-    def __init__(self, name: str, line: int, reason: str) -> None:
-        super().__init__(f"{name}, line {line}: {reason}")
+class Line(NamedTuple):
+    number: int  # from 1
+    text: str  # with its end
+    fault: InputError | None
 
 
 def byte_size(text: str) -> int:
@@ -40,7 +43,7 @@ class Lines:
 
     def __init__(self, stream: Stream, name: str, encoding: str | None = None) -> None:
         self.name, self._text, self._is_chosen = name, Text(stream, encoding), bool(encoding)
-        self._has_warned, self.blank_rows = False, 0
+        self._has_warned, self._undecided_line, self.blank_rows = False, 0, 0
         head, blocks = "", iter(self._text)
         for block in blocks:
             head += block
@@ -55,32 +58,42 @@ class Lines:
     def warn(self, line: int, reason: str) -> None:
         warnings.warn(str(self.error(line, reason)), stacklevel=1)
 
-    def numbered(self, newline: str = "") -> Iterator[tuple[int, str]]:
-        """Each line, from 1, with its end. `newline` is as in `open`."""
+    def numbered(self, newline: str = "") -> Iterator[Line]:
+        """`newline` is as in `open`. A line that is too large is given as soon as that shows, with no text."""
         number, line, ends = 1, "", newline or ("\n", "\r")
+        fault, is_given = None, False
         for block in self.blocks:
             for piece in io.StringIO(block, newline):
-                self.check(number, piece)
-                line += piece
-                if is_too_large(line):
-                    raise self.error(number, TOO_LARGE)
-                if line.endswith(ends):
-                    yield number, line.lstrip(BYTE_ORDER_MARK)  # files that were joined have one each
-                    number, line = number + 1, ""
-        if line:
-            yield number, line.lstrip(BYTE_ORDER_MARK)
+                if not is_given:
+                    fault = fault or self.fault(number, piece)
+                    line += piece
+                    if is_given := is_too_large(line):
+                        yield Line(number, "", fault or self.error(number, TOO_LARGE))
+                if piece.endswith(ends):
+                    if not is_given:
+                        yield Line(number, line.lstrip(BYTE_ORDER_MARK), fault)  # files that were joined have one each
+                    number, line, fault, is_given = number + 1, "", None, False
+        if line and not is_given:
+            yield Line(number, line.lstrip(BYTE_ORDER_MARK), fault)
 
-    def check(self, number: int, text: str) -> None:
-        """Raises unless `text`, which is from the line `number`, was text in the input too."""
+    def fault(self, number: int, text: str) -> InputError | None:
+        """Why `text`, which is from the line `number`, was no text in the input. Raises what condemns all of it."""
         if "\0" in text:
-            raise self.error(number, "has a NUL byte, so this is no text file; unpack it, or export it as CSV")
+            if number == 1:
+                raise self.error(number, "has a NUL byte, so this is no text file; unpack it, or export it as CSV")
+            return self.error(number, "has a NUL byte, which is no text")
         if text.isascii():
-            return
+            return None
         encoding = self._text.encoding
         if UNDECODED in text:
             is_unknown = encoding == "ascii" and not self._is_chosen
             what = "neither UTF-8 nor Windows-1252" if is_unknown else f"not valid {encoding.replace('_', '-')}"
-            raise self.error(number, f"is {what}; mend it, or name the file's encoding with --encoding")
+            reason = f"is {what}; mend it, or name the file's encoding with --encoding"
+            if is_unknown and self._undecided_line not in (0, number):  # with no encoding, good lines would go too
+                raise self.error(self._undecided_line, reason)
+            self._undecided_line = number
+            return self.error(number, reason)
         if encoding == WINDOWS and not self._is_chosen and not self._has_warned:
             self._has_warned = True
             self.warn(number, "is not UTF-8, so the file is read as Windows-1252; --encoding names another")
+        return None

@@ -1,10 +1,12 @@
 """What each task reads, takes as flags and writes."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
+
+from jax_ops.cli.columns import Columns, ListOf, Vector
 
 if TYPE_CHECKING:
     from jax_ops.text import Answer, Classification
@@ -27,6 +29,9 @@ class Task(NamedTuple, Generic[_Result]):
     keywords: dict[str, Flag]
     to_json: Callable[[_Result], dict[str, object]]
     numbers: Callable[[_Result], ArrayLike]  # those of a result that an overflow would spoil
+    columns: Callable[[Mapping[str, Any]], Columns]  # those of `to_json`, from the model's description and the keywords
+    takes_chats: bool = False
+    takes_pairs: bool = False  # besides single texts
 
 
 def _answer_to_json(answer: "Answer") -> dict[str, object]:
@@ -37,6 +42,7 @@ def _probabilities(classification: "Classification") -> list[float]:
     return list(classification.probabilities.values())
 
 
+_SPAN: Columns = {"start": "int64", "end": "int64", "score": "float64"}
 _MAX_LENGTH = {"max_length": Flag(int, "N", "the most tokens that the model reads at once (default: its limit)")}
 
 TASKS: dict[str, Task[Any]] = {
@@ -51,6 +57,7 @@ TASKS: dict[str, Task[Any]] = {
         },
         to_json=lambda embedding: {"embedding": embedding},
         numbers=lambda embedding: embedding,
+        columns=lambda facts: {"embedding": Vector(facts["embedding_size"])},
     ),
     "rerank": Task(
         "how well each passage fits its query",
@@ -58,6 +65,7 @@ TASKS: dict[str, Task[Any]] = {
         _MAX_LENGTH,
         to_json=lambda logit: {"logit": logit},
         numbers=lambda logit: logit,
+        columns=lambda facts: {"logit": "float32"},
     ),
     "answer": Task(
         "the span of each context that answers its question",
@@ -65,9 +73,15 @@ TASKS: dict[str, Task[Any]] = {
         _MAX_LENGTH,
         to_json=_answer_to_json,
         numbers=lambda answer: answer.score,
+        columns=lambda facts: {"answer": "string", **_SPAN},
     ),
     "classify": Task(
-        "a label for each text", ("text",), _MAX_LENGTH, to_json=dataclasses.asdict, numbers=_probabilities
+        "a label for each text",
+        ("text",),
+        _MAX_LENGTH,
+        to_json=dataclasses.asdict,
+        numbers=_probabilities,
+        columns=lambda facts: {"label": "string", "probabilities": dict.fromkeys(facts["labels"], "float64")},
     ),
     "generate": Task(
         "a continuation of each prompt",
@@ -82,5 +96,7 @@ TASKS: dict[str, Task[Any]] = {
         },
         to_json=dataclasses.asdict,
         numbers=lambda generation: (),
+        columns=lambda facts: {"text": "string", "ids": ListOf("int32"), "finish_reason": "string"},
+        takes_chats=True,
     ),
 }

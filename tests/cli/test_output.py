@@ -162,12 +162,12 @@ def test_npy_to_a_pipe_is_refused_before_any_work(monkeypatch, capsys):
     assert "out.npy: a .npy starts with its number of rows, so it cannot go to a pipe" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["x.csv", "x.npz", "X.Parquet", "x.jsonl.gz", "x.jsonl", "x.json", "x"])
+@pytest.mark.parametrize("name", ["x.xlsx", "X.NPZ", "x.csv.bz2", "x.jsonl", "x.json", "x"])
 def test_the_name_of_another_format_gets_json_lines_and_a_warning(name, capsys):
     assert main(["embed", "model", "in.txt", "-o", name]) == 0
     assert [json.loads(row)["embedding"][0] for row in Path(name).read_text().splitlines()] == [1, 0, 5]
     is_misleading = name not in ("x.jsonl", "x.json", "x")
-    assert capsys.readouterr().err.count(f"warning: {name}: the output is plain JSON Lines") == is_misleading
+    assert capsys.readouterr().err.count(f"warning: {name}: the output is JSON Lines") == is_misleading
 
 
 @pytest.mark.parametrize(

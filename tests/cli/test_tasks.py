@@ -7,6 +7,7 @@ import io
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import pytest
 import jax_ops
 from jax_ops import text
 from jax_ops.cli import loading, main
+from tests.cli.stand_in import piped
 
 ROOT = Path(__file__).parents[2]
 ENCODERS = ROOT / "tests/fixtures/encoders"
@@ -84,6 +86,57 @@ def test_generate_takes_every_keyword_as_a_flag(command):
     assert [(row["text"], row["ids"], row["finish_reason"]) for row in results] == [
         (result.text, list(result.ids), result.finish_reason) for result in model.generate(TEXTS, **keywords)
     ]
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "header", "types"),
+    [
+        ("rerank", ENCODERS / "bert-reranker", ["query", "passage"], "float"),
+        ("answer", ENCODERS / "bert-answerer", ["question", "context"], "string int64 int64 double"),
+        ("classify", ENCODERS / "bert-classifier", ["text", "other"], "string struct"),
+        ("generate", GPT2, ["prompt", "other"], "string list string"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_tables_hold_what_json_lines_do(command, monkeypatch, tmp_path, task, model, header, types):
+    pq = pytest.importorskip("pyarrow.parquet")
+    flags = ["--dtype", "float32", *["--max-new-tokens", "3"] * (task == "generate")]
+    results, loaded = command(task, model, header, PAIRS, *flags)
+    monkeypatch.setattr(loading, "load_model", lambda options: loaded)
+    monkeypatch.chdir(tmp_path)
+    Path("none.csv").write_text(",".join(header))
+    for input, output in [("in.csv", "out.csv"), ("in.csv", "out.parquet"), ("none.csv", "none.parquet")]:
+        assert main([task, "model", input, "-o", output, *flags]) == 0
+
+    table, empty = (pq.read_table(name).drop_columns("id") for name in ("out.parquet", "none.parquet"))
+    assert [str(kind).partition("<")[0] for kind in table.schema.types] == types.split() and empty == table[:0]
+    assert table == table.from_pylist(results, table.schema) and table.column_names == list(results[0])
+
+    expected = []
+    for number, result in enumerate(results):
+        probabilities = result.pop("probabilities", {})
+        expected += [{"id": f"r{number}", **part, **probabilities} for part in result.get("entities", [result])]
+    with open("out.csv", encoding="utf-8-sig", newline="") as file:
+        rows = [{name: cell.removeprefix("'") for name, cell in row.items()} for row in csv.DictReader(file)]
+    assert rows and rows == [{name: str(value) for name, value in row.items()} for row in expected]
+
+
+def test_records_that_the_model_refuses_are_skipped(command, monkeypatch, tmp_path, capsys):
+    """The equal prompts also show that a refusal does not start the random numbers anew."""
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    prompts = ["long " * 500, "a", "long " * 500, "long " * 500, "a", "long " * 500]
+    pq.write_table(pa.table({"prompt": prompts}), tmp_path / "in")
+    flags = ["--skip-bad", "--max-new-tokens", "5", "--temperature", "5"]
+    assert main(["generate", str(GPT2), str(tmp_path / "in"), *flags]) == 0
+    out, err = capsys.readouterr()
+    first, second = map(json.loads, out.splitlines())
+    assert (first["id"], second["id"]) == (2, 5) and first["ids"] != second["ids"]
+    assert re.findall(r"row (\d): the record has 2500 tokens", err) == list("1346") and "skipped 4 of 6" in err
+
+    monkeypatch.setattr(loading, "load_model", lambda options: command.loaded[-1])
+    with piped("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts).encode()):
+        assert main(["generate", "model", *flags]) == 0
+    assert capsys.readouterr().out == out
 
 
 def test_one_prompt_on_a_terminal_streams_bare_text(command, tmp_path):
