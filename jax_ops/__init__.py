@@ -108,11 +108,12 @@ from jax_ops.ops.ragged.products import (
 from jax_ops.ops.rope import ref_rope, rope
 
 if TYPE_CHECKING:
-    from jax_ops.text import Answer, Classification, Generation, load
+    from jax_ops.text import Answer, Classification, Entity, Generation, load
 
 __all__ = [
     "Answer",
     "Classification",
+    "Entity",
     "Generation",
     "Ragged",
     "Segments",

@@ -1,6 +1,8 @@
 """The host's side of generation: it checks the request, and fits prompts into batches of a few fixed shapes."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import numbers
@@ -12,6 +14,7 @@ import numpy as np
 
 from jax_ops._core import Implementation, gpus
 from jax_ops.engine import decoding
+from jax_ops.engine.compiling import compile_all
 from jax_ops.engine.protocol import LanguageModel, PromptIds
 from jax_ops.engine.requests import RecordError, as_count, warn_caller
 from jax_ops.engine.search import NO_TOKEN, BeamSearch, Prompts, Sampling, Search
@@ -29,6 +32,8 @@ class _Pace(NamedTuple):
     products_in_a_call: int  # a fraction of a second, as nothing can stop a call that has begun
     free_rows: int  # fewer rows take no less time, because a step waits for its weights
 
+
+_Programs = tuple[Callable[..., decoding.State], Callable[..., decoding.State]]  # `start` and `advance`, with a plan
 
 _CPU_PACE = _Pace(256, 1, 1 << 33, 8)
 _GPU_PACE = _Pace(4096, 8, 1 << 45, 128)
@@ -74,16 +79,28 @@ class Settings:
 
 
 class Generator:
-    """Continues lists of ids. It keeps no state between calls, so threads may share it.
+    """Continues lists of ids. It keeps only programs between calls, so threads may share it.
+
+    Args:
+        stays_on_device: The weights lie on one, and no mesh or default device that a caller has set counts.
 
     Attributes:
         budget: The most cache slots, rows times capacity, that a batch of several prompts may take.
     """
 
-    def __init__(self, model: LanguageModel, budget: int | None = None, implementation: Implementation = None) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        budget: int | None = None,
+        implementation: Implementation = None,
+        *,
+        stays_on_device: bool = False,
+    ) -> None:
         self.limits = model.limits
         self._weights, structure = jax.tree.flatten(model)
         device = _device_of(self._weights[0])
+        self._on_device = functools.partial(_alone_on, device) if stays_on_device else contextlib.nullcontext
+        self._compiled: dict[tuple[tuple[int, int], Search], _Programs] = {}
         pace = _CPU_PACE if device.platform == "cpu" else _GPU_PACE if gpus.run_kernels([device]) else _PADDING_GPU_PACE
         self._pace = pace
         self._plan = decoding.Plan(structure, implementation, pace.prefill_tokens, pace.steps_between_checks)
@@ -125,9 +142,10 @@ class Generator:
             waiting = sorted(window, key=lambda index: (-len(window[index]), window[index].tobytes()))
             while waiting:
                 capacity = self._capacity(len(window[waiting[0]]) + settings.max_new_tokens - 1)
-                rows = max(1, min(most_rows, self.budget // (capacity * search.width)))
+                rows = self._rows(most_rows, capacity, search)
                 batch, waiting = {index: window[index] for index in waiting[:rows]}, waiting[rows:]
-                results |= self._run_batch(batch, (rows, capacity), settings, search, soft_rows, watch)
+                with self._on_device():
+                    results |= self._run_batch(batch, (rows, capacity), settings, search, soft_rows, watch)
             for index, prompt in window.items():
                 new_ids = results[index]
                 cut_short += len(new_ids) < settings.max_new_tokens and new_ids[-1] not in search.eos_ids
@@ -135,6 +153,30 @@ class Generator:
         if cut_short:
             limit = self.limits.max_length
             warn_caller(f"{cut_short} of the continuations stopped at the model's limit of {limit} tokens")
+
+    def warm_up(self, settings: Settings) -> None:
+        """Compiles every program that `run` may need with these settings and no soft prompt, and runs none."""
+        search, limit = settings.search(self.limits.eos_ids), self.limits.max_length
+        capacities = [self._capacity(settings.max_new_tokens)]
+        while capacities[-1] < limit:
+            capacities.append(self._capacity(capacities[-1] + 1))
+        counts = [1 << doublings for doublings in range(_MOST_PROMPTS.bit_length())]
+        wanted = {((self._rows(count, each, search), each), search) for count in counts for each in capacities}
+        keys = list(wanted - self._compiled.keys())
+
+        def lower(shape: tuple[int, int]) -> tuple[jax.stages.Lowered, jax.stages.Lowered]:
+            prompts, ids = _fill({}, shape, settings)
+            start = decoding.start.lower(self._plan, self._weights, search, prompts, ids, None)
+            return start, decoding.advance.lower(
+                self._plan, self._weights, search, prompts, start.out_info, np.int32(1)
+            )
+
+        with self._on_device():
+            programs = compile_all(program for shape, _ in keys for program in lower(shape))
+        self._compiled.update(zip(keys, zip(programs[::2], programs[1::2], strict=True), strict=True))
+
+    def _rows(self, most_rows: int, capacity: int, search: Search) -> int:
+        return max(1, min(most_rows, self.budget // (capacity * search.width)))
 
     def _run_batch(
         self,
@@ -145,22 +187,20 @@ class Generator:
         soft_rows: jax.Array | None,
         watch: Callable[[list[int]], None] | None,
     ) -> dict[int, list[int]]:
-        rows, capacity = shape
-        ids, lengths, seeds = np.zeros(shape, np.int32), np.zeros(rows, np.int32), np.zeros((rows, 2), np.uint32)
-        for row, (index, prompt) in enumerate(batch.items()):
-            ids[row, : len(prompt)], lengths[row] = prompt, len(prompt)
-            if settings.temperature:  # by its place in the call, so that a sample does not depend on the batching
-                seeds[row] = np.random.SeedSequence(settings.seed, spawn_key=[index]).generate_state(2)
-        allowed = np.minimum(capacity + 1 - lengths, min(settings.max_new_tokens, capacity))
-        arguments = (self._plan, self._weights, search, jax.device_put(Prompts(lengths, allowed, seeds)))  # type: ignore[arg-type]
+        prompts, ids = _fill(batch, shape, settings)
+        arguments = (self._weights, search, prompts)
+        start, advance = self._compiled.get((shape, search)) or (
+            functools.partial(decoding.start, self._plan),
+            functools.partial(decoding.advance, self._plan),
+        )
 
         watch = watch if search.width == 1 else None  # the best beam is known only in the end
-        steps = np.int32(1 if watch else self._steps_in_a_call(rows * search.width))
-        state = decoding.start(*arguments, ids, soft_rows)
+        steps = np.int32(1 if watch else self._steps_in_a_call(shape[0] * search.width))
+        state = start(*arguments, ids, soft_rows)
         while _is_running(state):
             if watch:
                 watch(_new_ids(state)[0])
-            state = decoding.advance(*arguments, state, steps)
+            state = advance(*arguments, state, steps)
         return dict(zip(batch, _new_ids(state), strict=False))
 
     def _steps_in_a_call(self, rows: int) -> int:
@@ -180,6 +220,24 @@ class Generator:
         limits, memory = self.limits, (device.memory_stats() or {}).get("bytes_limit")
         room = (memory - sum(weight.nbytes for weight in self._weights)) // 4 if memory else _CPU_CACHE_BYTES
         return max(1, room // (2 * limits.num_layers * math.prod(limits.cache_row) * limits.dtype.itemsize))
+
+
+def _fill(batch: dict[int, np.ndarray], shape: tuple[int, int], settings: Settings) -> tuple[Prompts, np.ndarray]:
+    """What is fixed for the prompts, on the device, and their padded ids."""
+    rows, capacity = shape
+    ids, lengths, seeds = np.zeros(shape, np.int32), np.zeros(rows, np.int32), np.zeros((rows, 2), np.uint32)
+    for row, (index, prompt) in enumerate(batch.items()):
+        ids[row, : len(prompt)], lengths[row] = prompt, len(prompt)
+        if settings.temperature:  # by its place in the call, so that a sample does not depend on the batching
+            seeds[row] = np.random.SeedSequence(settings.seed, spawn_key=[index]).generate_state(2)
+    allowed = np.minimum(capacity + 1 - lengths, min(settings.max_new_tokens, capacity))
+    return jax.device_put(Prompts(lengths, allowed, seeds)), ids  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _alone_on(device: jax.Device) -> Iterator[None]:
+    with jax.set_mesh(None), jax.default_device(device):
+        yield
 
 
 def _device_of(weight: jax.Array | np.ndarray) -> jax.Device:

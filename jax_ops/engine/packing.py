@@ -31,6 +31,10 @@ class Shape(NamedTuple):
     sequences: int
     max_len: int  # no sequence in it is longer
 
+    @property
+    def size(self) -> int:
+        return self.tokens + 2 * self.sequences + 1
+
 
 class Batch(NamedTuple):
     shape: Shape
@@ -122,7 +126,7 @@ class _Queue:
         cuts_by_shape = {shape: self._cuts(shape, devices, lengths) for shape in shapes}
         shape = max(shapes, key=lambda shape: cuts_by_shape[shape][-1])
         cuts = cuts_by_shape[shape]
-        buffers = np.zeros((devices, shape.tokens + 2 * shape.sequences + 1), np.int32)
+        buffers = np.zeros((devices, shape.size), np.int32)
         for buffer, (first, last) in zip(buffers, itertools.pairwise(cuts), strict=True):
             values, offsets, seconds = split(buffer, shape)
             fill(values, offsets, self.ids[ends[first] : ends[last]], lengths[first:last])

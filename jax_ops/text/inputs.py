@@ -10,6 +10,8 @@ from jax_ops.engine.requests import RecordError
 Texts = str | Iterable[str]
 Pair = tuple[str, str]
 
+TEXT_AND_PAIR = ("texts", "text_pair")
+
 
 def check_text(name: str, index: int, text: object) -> str:
     if not isinstance(text, str):
@@ -40,8 +42,7 @@ def as_texts(name: str, value: Texts) -> tuple[Iterable[str], bool]:
     """The texts, and whether there was a lone one. A collection is checked at once, and an iterator as it is read."""
     records, lone = as_records(name, value)
     texts = (check_text(name, index, text) for index, text in enumerate(records))
-    is_collection = isinstance(records, list | tuple) or hasattr(records, "ndim")
-    return list(texts) if is_collection else texts, lone
+    return list(texts) if _is_collection(records) else texts, lone
 
 
 def as_pairs(names: tuple[str, str], firsts: Texts, seconds: Texts) -> tuple[Iterable[Pair], bool]:
@@ -64,8 +65,29 @@ def _side_by_side(names: tuple[str, str], firsts: Iterable[str], seconds: Iterab
         yield first, second
 
 
+def as_texts_or_pairs(texts: Texts, text_pair: Texts | None) -> tuple[Iterable[str | Pair], bool]:
+    return as_texts("texts", texts) if text_pair is None else as_pairs(TEXT_AND_PAIR, texts, text_pair)
+
+
 def check_pairs(names: tuple[str, str], records: Iterable[object]) -> Iterator[Pair]:
-    for index, record in enumerate(records):
-        if not isinstance(record, tuple | list) or len(record) != 2:
-            raise RecordError("records", index, f"must be a pair of strings, got {record!r:.40}")
-        yield check_text(names[0], index, record[0]), check_text(names[1], index, record[1])
+    return (_check_pair(names, index, record) for index, record in enumerate(records))
+
+
+def check_texts_or_pairs(records: object) -> Iterable[str | Pair]:
+    """A collection is checked at once, and an iterator as it is read."""
+    members, _ = as_records("texts", records)
+    checked = (
+        _check_pair(TEXT_AND_PAIR, index, each) if isinstance(each, tuple | list) else check_text("texts", index, each)
+        for index, each in enumerate(members)
+    )
+    return list(checked) if _is_collection(members) else checked
+
+
+def _check_pair(names: tuple[str, str], index: int, record: object) -> Pair:
+    if not isinstance(record, tuple | list) or len(record) != 2:
+        raise RecordError("records", index, f"must be a pair of strings, got {record!r:.40}")
+    return check_text(names[0], index, record[0]), check_text(names[1], index, record[1])
+
+
+def _is_collection(records: Iterable[object]) -> bool:
+    return isinstance(records, list | tuple) or hasattr(records, "ndim")

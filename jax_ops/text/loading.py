@@ -1,55 +1,73 @@
 """`jax_ops.load`."""
 
+import json
+
 import jax
 from jax.typing import DTypeLike
 
 from jax_ops._core import gpus
 from jax_ops.checkpoint.reading import Checkpoint, Source, as_dtype
 from jax_ops.engine.memory import out_of_memory_advice
-from jax_ops.engine.requests import as_count
-from jax_ops.models.decoder import Decoder
-from jax_ops.models.registry import find_family
-from jax_ops.text.decoder import DecoderModel
-from jax_ops.text.encoder import EncoderModel
+from jax_ops.engine.requests import as_count, warn_caller
+from jax_ops.models.registry import from_pretrained
+from jax_ops.models.transformer import Transformer
+from jax_ops.text.assembly import LoadedModel
+from jax_ops.text.devices import find_device
+from jax_ops.text.in_memory import checkpoint_of, copy_for_inference
 from jax_ops.text.model import TextModel
-from jax_ops.text.tokenize.settings import TokenizerSettings
 
 
 def load(
-    source: Source, revision: str | None = None, dtype: DTypeLike | None = None, *, max_batch_tokens: int | None = None
+    source: Source | Transformer,
+    revision: str | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    max_batch_tokens: int | None = None,
+    device: jax.Device | str | None = None,
 ) -> TextModel:
     """Reads a checkpoint with its tokenizer, as a model that takes texts.
 
     Args:
-        source: A hub id or a folder.
+        source: A hub id or a folder, of a model or of a PEFT LoRA adapter. Or a module that was read from one: its
+            weights are copied, so its training may go on.
         revision: A branch, tag or commit on the hub.
-        dtype: A float type or its name; by default bfloat16 on a GPU from Ampere on, and otherwise float32.
+        dtype: A float type or its name. By default a module's own; or else bfloat16 on a GPU from Ampere on, and
+            otherwise float32.
         max_batch_tokens: The tokens that a device works on at a time, which bound the memory in use.
+        device: The only one to use, or its name, such as "cpu" or "cuda:1". By default, all local ones.
 
     Returns:
         The model. Its `tasks` tell which of its methods it can serve.
     """
-    dtype = as_dtype(_default_dtype() if dtype is None else dtype)
-    if max_batch_tokens is not None:
-        max_batch_tokens = as_count("max_batch_tokens", max_batch_tokens)
-    checkpoint = Checkpoint(source, revision)
-    kind, family = find_family(checkpoint)
-    is_causal = family.parse_checkpoint(checkpoint).block.causal
-    settings = tokenizer_settings(checkpoint)
-    with out_of_memory_advice("the weights do not fit, so choose a 16-bit dtype or a smaller model"):
-        if is_causal and issubclass(kind, Decoder):
-            return DecoderModel(kind, checkpoint, settings, dtype, max_batch_tokens)
-        return EncoderModel(kind, checkpoint, settings, dtype, max_batch_tokens)
+    device = find_device(device)
+    if dtype is None:
+        dtype = source.dtype if isinstance(source, Transformer) else _default_dtype(device)
+    dtype = as_dtype(dtype)
+    budget = None if max_batch_tokens is None else as_count("max_batch_tokens", max_batch_tokens)
+    advice = "the weights do not fit, so choose a 16-bit dtype or a smaller model"
+    with out_of_memory_advice(advice), jax.default_device(device or jax.config.values["jax_default_device"]):
+        if isinstance(source, Transformer):
+            name = f"the {type(source).__name__} module"
+            if revision is not None:
+                raise ValueError(f"{name} is in memory, and has no revision {revision!r}")
+            module = copy_for_inference(source, dtype, device or jax.local_devices()[0])
+            return _from_module(module, name, budget, device)
+        checkpoint = Checkpoint(source, revision)
+        with jax.set_mesh(None):
+            return LoadedModel(checkpoint, lambda: from_pretrained(checkpoint, dtype=dtype), budget, device)
 
 
-def tokenizer_settings(checkpoint: Checkpoint) -> TokenizerSettings:
-    """What the checkpoint's files say about its tokenizer, and its family where they say nothing."""
-    _, family = find_family(checkpoint)
-    is_known_to_transformers = checkpoint.model_type == family.model_type
-    usual_class = family.tokenizer if is_known_to_transformers else "TokenizersBackend"
-    return TokenizerSettings(checkpoint, usual_class, overrules=family.overrules_tokenizer)
+def _from_module(module: Transformer, name: str, budget: int | None, device: jax.Device | None) -> TextModel:
+    companions = module.config.companions
+    if not companions.files:
+        raise ValueError(f"{name} has no tokenizer: read it with from_pretrained, from a checkpoint that has one")
+    if companions.lacking:
+        warn_caller(f"{name} was read without {', '.join(companions.lacking)}, so its results may not be the model's")
+    with checkpoint_of(module, name, json.loads(module.config.original)) as checkpoint:
+        return LoadedModel(checkpoint, lambda: module, budget, device, shares_programs=True)
 
 
-def _default_dtype() -> str:
-    is_slow_in_bfloat16 = jax.local_devices()[0].platform == "cpu" or gpus.common().capability < gpus.AMPERE
+def _default_dtype(device: jax.Device | None) -> str:
+    devices = [device] if device else jax.local_devices()
+    is_slow_in_bfloat16 = devices[0].platform == "cpu" or gpus.common(devices).capability < gpus.AMPERE
     return "float32" if is_slow_in_bfloat16 else "bfloat16"

@@ -1,22 +1,24 @@
 """What `jax_ops.load` returns."""
 
 import abc
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from jax_ops.checkpoint.reading import Checkpoint
 from jax_ops.engine.generation import Settings
 from jax_ops.text.inputs import Texts
-from jax_ops.text.results import Answer, Classification, Generation, Result
+from jax_ops.text.results import Answer, Classification, Entity, Generation, Result
 from jax_ops.text.tasks.answer import Answerer
 from jax_ops.text.tasks.classify import Classifier
-from jax_ops.text.tasks.embed import Embedder
+from jax_ops.text.tasks.embed import Embedder, EmbedOptions
 from jax_ops.text.tasks.generate import Prompt, TextGenerator
+from jax_ops.text.tasks.pipeline import Pipeline
 from jax_ops.text.tasks.rerank import Reranker
+from jax_ops.text.tasks.tag import Tagger
 
 Fact = str | int | bool | list[str]
 Option = str | float | bool | None
@@ -31,6 +33,7 @@ class Tasks(NamedTuple):
     rerank: Reranker | None = None
     answer: Answerer | None = None
     classify: Classifier | None = None
+    tag: Tagger | None = None
     generate: TextGenerator | None = None
 
 
@@ -45,18 +48,11 @@ class TextModel(abc.ABC):
         tasks: The methods that this checkpoint has a head for. The others raise `ValueError`.
     """
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, tasks: Tasks) -> None:
+    def __init__(self, checkpoint: Checkpoint, tasks: Tasks, pipeline: Pipeline | None, obstacle: str) -> None:
+        """Without a `pipeline` the model can only generate, and `obstacle` tells why."""
         self._name, self._model_type = checkpoint.name, str(checkpoint.model_type)
-        self._tokenizer, self._tasks = tokenizer, tasks
+        self._tasks, self._pipeline, self._obstacle = tasks, pipeline, obstacle
         self.tasks = tuple(name for name, task in tasks._asdict().items() if task is not None)
-
-    def __getstate__(self) -> dict[str, object]:
-        # A copy of a tokenizer forgets this one setting.
-        return vars(self) | {"encode_special_tokens": self._tokenizer.encode_special_tokens}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self._tokenizer.encode_special_tokens = vars(self).pop("encode_special_tokens", False)
 
     def __repr__(self) -> str:
         return f"<{self._model_type} model {self._name!r} for {', '.join(self.tasks)}>"
@@ -65,10 +61,21 @@ class TextModel(abc.ABC):
         """The model's tasks, limits and defaults.
 
         Returns:
-            `model_type`, `tasks`, `dtype`, `max_length` and `max_batch_tokens`. An encoder adds `embedding_size`,
-            `pooling`, `normalize` and a classifier's `labels`; a decoder adds whether it has a `chat_template`.
+            `model_type`, `tasks`, `dtype`, `max_length` and `max_batch_tokens`. For `embed`: `embedding_size`,
+            `pooling`, `normalize` and the names of the `prompts`. A classifier or a tagger adds its `labels`. A model
+            that generates gives those two limits for that task, and adds `embedding_max_length` and whether it has a
+            `chat_template`.
         """
-        return {"model_type": self._model_type, "tasks": list(self.tasks), **self._facts()}
+        return copy.deepcopy({"model_type": self._model_type, "tasks": list(self.tasks), **self._facts()})
+
+    def warm_up(self, *tasks: str) -> None:
+        """Compiles now all that texts of any length and number would compile later, with the default options.
+
+        Args:
+            *tasks: Some of `tasks`. By default, all.
+        """
+        for task in [self._task(name) for name in tasks or self.tasks]:
+            task.warm_up()
 
     def embed(
         self,
@@ -77,20 +84,30 @@ class TextModel(abc.ABC):
         max_length: int | None = None,
         pooling: str | None = None,
         normalize: bool | None = None,
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate_dim: int | None = None,
+        progress: bool = False,
     ) -> NDArray[np.float32]:
-        """A vector for each text: its tokens' last hidden states, pooled.
+        """A vector for each text: its tokens' last hidden states, pooled, and through the checkpoint's modules.
 
         Args:
             texts: One text, or `n` of them.
-            prefix: Goes before each text, such as "query: ". If it is empty, the checkpoint's default prompt does.
+            prefix: Another name for `prompt`, unless it is empty.
             max_length: The most tokens of a text that are read, special ones included.
-            pooling: "mean", "cls" or "max".
-            normalize: Whether to scale each vector to length 1.
+            pooling: "mean", "cls", "max" or "last".
+            normalize: Whether to scale each vector to length 1. True does that after `truncate_dim`.
+            prompt: Goes before each text, such as "query: ". An empty one turns the checkpoint's default prompt off.
+            prompt_name: Takes the prompt from those of the checkpoint.
+            truncate_dim: Keeps only so many leading elements of each vector.
+            progress: Shows a bar on standard error.
 
         Returns:
             float32 `[n, E]`, or `[E]` for a lone text.
         """
-        return self._served("embed", self._tasks.embed)(texts, prefix, max_length, pooling, normalize)
+        options = EmbedOptions(prefix, max_length, pooling, normalize, prompt, prompt_name, truncate_dim, progress)
+        return self._served("embed", self._tasks.embed)(texts, options)
 
     @overload
     def rerank(self, query: str, passages: str, max_length: int | None = None) -> np.float32: ...  # type: ignore[overload-overlap]
@@ -131,22 +148,47 @@ class TextModel(abc.ABC):
         return self._served("answer", self._tasks.answer)(questions, contexts, max_length)
 
     @overload
-    def classify(self, texts: str, max_length: int | None = None) -> Classification: ...  # type: ignore[overload-overlap]
+    def classify(  # type: ignore[overload-overlap]
+        self, texts: str, max_length: int | None = None, *, text_pair: str | None = None
+    ) -> Classification: ...
 
     @overload
-    def classify(self, texts: Texts, max_length: int | None = None) -> list[Classification]: ...
+    def classify(
+        self, texts: Texts, max_length: int | None = None, *, text_pair: Texts | None = None
+    ) -> list[Classification]: ...
 
-    def classify(self, texts: Texts, max_length: int | None = None) -> Classification | list[Classification]:
-        """The likeliest label of each text, and the probability of every label.
+    def classify(
+        self, texts: Texts, max_length: int | None = None, *, text_pair: Texts | None = None
+    ) -> Classification | list[Classification]:
+        """The likeliest label of each text or pair, and the probability of every label.
 
         Args:
             texts: One text, or several.
-            max_length: The most tokens of a text that are read, special ones included.
+            max_length: The most tokens that are read, special ones included. Of a pair, the longer is cut first.
+            text_pair: The second text of each pair. On either side, a lone text goes with all of the other.
 
         Returns:
-            A `Classification` for each text, or just one for a lone text.
+            A `Classification` for each, or just one for a lone text or two lone texts.
         """
-        return self._served("classify", self._tasks.classify)(texts, max_length)
+        return self._served("classify", self._tasks.classify)(texts, text_pair, max_length)
+
+    @overload
+    def tag(self, texts: str, max_length: int | None = None) -> list[Entity]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def tag(self, texts: Texts, max_length: int | None = None) -> list[list[Entity]]: ...
+
+    def tag(self, texts: Texts, max_length: int | None = None) -> list[Entity] | list[list[Entity]]:
+        """The entities of each text, in their order. A word has the label of its first token.
+
+        Args:
+            texts: One text, or several. A long one is read whole, in overlapping windows.
+            max_length: The tokens of a window, special ones included.
+
+        Returns:
+            A list of `Entity` for each text, or just one list for a lone text.
+        """
+        return self._served("tag", self._tasks.tag)(texts, max_length)
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -207,22 +249,29 @@ class TextModel(abc.ABC):
         return task(prompts, Settings(max_new_tokens, num_beams, temperature, top_k, top_p, seed), on_text)
 
     @overload
-    def tokenize(self, texts: str, max_length: int | None = None) -> NDArray[np.int32]: ...  # type: ignore[overload-overlap]
+    def tokenize(  # type: ignore[overload-overlap]
+        self, texts: str, max_length: int | None = None, *, text_pair: str | None = None
+    ) -> NDArray[np.int32]: ...
 
     @overload
-    def tokenize(self, texts: Texts, max_length: int | None = None) -> list[NDArray[np.int32]]: ...
+    def tokenize(
+        self, texts: Texts, max_length: int | None = None, *, text_pair: Texts | None = None
+    ) -> list[NDArray[np.int32]]: ...
 
-    def tokenize(self, texts: Texts, max_length: int | None = None) -> NDArray[np.int32] | list[NDArray[np.int32]]:
-        """The ids that an encoder reads for each text.
+    def tokenize(
+        self, texts: Texts, max_length: int | None = None, *, text_pair: Texts | None = None
+    ) -> NDArray[np.int32] | list[NDArray[np.int32]]:
+        """The ids of each text or pair, with no prompt and no chat template.
 
         Args:
             texts: One text, or several.
-            max_length: The most ids of a text, special ones included.
+            max_length: The most ids of each, special ones included.
+            text_pair: As in `classify`.
 
         Returns:
-            An int32 array for each text, with its special tokens; or just one for a lone text.
+            An int32 array for each, with its special tokens; or just one for a lone text or two lone texts.
         """
-        return self._tokenize(texts, max_length)
+        return self._served("tokenize", self._pipeline).tokenize(texts, text_pair, max_length)
 
     @overload
     def stream(self, task: Literal["embed"], records: Texts, **options: Option) -> Iterator[NDArray[np.float32]]: ...
@@ -238,7 +287,12 @@ class TextModel(abc.ABC):
     ) -> Iterator[Answer]: ...
 
     @overload
-    def stream(self, task: Literal["classify"], records: Texts, **options: Option) -> Iterator[Classification]: ...
+    def stream(
+        self, task: Literal["classify"], records: Iterable[str | Sequence[str]], **options: Option
+    ) -> Iterator[Classification]: ...
+
+    @overload
+    def stream(self, task: Literal["tag"], records: Texts, **options: Option) -> Iterator[list[Entity]]: ...
 
     @overload
     def stream(
@@ -256,23 +310,21 @@ class TextModel(abc.ABC):
 
         Args:
             task: One of `tasks`.
-            records: Each is a text, a prompt, or a pair of texts for "rerank" and "answer".
-            **options: The keywords of the task's method.
+            records: Each is a text, a prompt, or a pair of texts for "rerank" and "answer". "classify" takes both.
+            **options: The keywords of the task's method, but for `text_pair`.
 
         Returns:
             The result for each record, as it comes.
         """
-        if task not in self.tasks:
-            self._refuse(task)
-        results: Iterator[Result] = getattr(self._tasks, task).stream(records, **options)
+        results: Iterator[Result] = self._task(task).stream(records, **options)
         return results
 
     @abc.abstractmethod
     def _facts(self) -> dict[str, Fact]:
         """What `describe` tells of this kind of model."""
 
-    def _tokenize(self, texts: Texts, max_length: int | None) -> NDArray[np.int32] | list[NDArray[np.int32]]:
-        self._refuse("tokenize")
+    def _task(self, name: str) -> Any:
+        return getattr(self._tasks, name) if name in self.tasks else self._refuse(name)
 
     def _served(self, name: str, task: _Task | None) -> _Task:
         if task is None:
@@ -280,4 +332,5 @@ class TextModel(abc.ABC):
         return task
 
     def _refuse(self, task: str) -> NoReturn:
-        raise ValueError(f"{self._name} cannot {task}: its tasks are {', '.join(self.tasks)}")
+        reason = f" ({self._obstacle})" if self._obstacle else ""
+        raise ValueError(f"{self._name} cannot {task}: its tasks are {', '.join(self.tasks)}{reason}")

@@ -38,6 +38,25 @@ class Classification:
 
 
 @dataclasses.dataclass(frozen=True)
+class Entity:
+    """A run of words in a text that have one label.
+
+    Attributes:
+        text: The characters from `start` to `end`.
+        label: Without "B-" or "I-".
+        start: Its first character in the text.
+        end: The character after its last.
+        score: The mean probability of its words' labels.
+    """
+
+    text: str
+    label: str
+    start: int
+    end: int
+    score: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Generation:
     """The continuation of a prompt.
 
@@ -52,4 +71,4 @@ class Generation:
     finish_reason: Literal["eos", "length"]
 
 
-Result = NDArray[np.float32] | np.float32 | Answer | Classification | Generation
+Result = NDArray[np.float32] | np.float32 | Answer | Classification | list[Entity] | Generation

@@ -52,7 +52,7 @@ def test_what_is_no_text_is_an_error_with_its_index(container, bad):
         "sequence of strings, got set": lambda m: m.embed({"a", "b"}),
         r"one column of strings, got shape \(1, 2\)": lambda m: m.embed(np.array([["a", "b"]])),
         r"texts\[1\] has a lone surrogate at character 2": lambda m: m.embed(["a", "ab\ud800"]),
-        "pooling must be one of mean, cls, max, got 'sum'": lambda m: m.embed("a", pooling="sum"),
+        "pooling must be one of mean, cls, max, last, got 'sum'": lambda m: m.embed("a", pooling="sum"),
         "normalize must be True, False or None": lambda m: m.embed("a", normalize="no"),
         "prefix must be a string": lambda m: m.embed("a", prefix=1),
         "max_length must lie between 3 and 64, got 65": lambda m: m.embed("a", max_length=65),

@@ -7,7 +7,6 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
-from jax_ops.engine.packing import Row, as_ids
-from jax_ops.models.transformer import Transformer
-from jax_ops.ops.ragged.batch import Ragged
+from jax_ops.engine.packing import Row
 from jax_ops.ops.ragged.logits import bert_unpack_start_end_logits
 from jax_ops.text.inputs import Pair, Texts, as_pairs, check_pairs
 from jax_ops.text.results import Answer
+from jax_ops.text.runner import Encoded, Head
 from jax_ops.text.tasks.pipeline import Pipeline
-from jax_ops.text.tokenize.pieces import Piece
+from jax_ops.text.tokenize.pieces import Window, overlap_of, windows
 from jax_ops.text.tokenize.rows import Question
 from jax_ops.text.tokenize.template import Template
 
 _ARGUMENTS = ("questions", "contexts")
-_WINDOW, _OVERLAP, _MAX_ANSWER_TOKENS = 384, 128, 15
+_WINDOW, _MAX_ANSWER_TOKENS = 384, 15
 
 # Thai, Lao, Tibetan, Myanmar, Khmer, and the Chinese and Japanese scripts with their punctuation. What a tokenizer
 # takes for a word there may be the whole text.
@@ -37,12 +35,13 @@ _UNSPACED = re.compile(
 
 
 @dataclasses.dataclass(frozen=True)
-class BestSpan:
-    """The head: `[B, 3]`, the first and last token of the likeliest span within the context, and its score."""
+class BestSpan(Head):
+    """`[B, 3]`, the first and last token of the likeliest span within the context, and its score."""
 
     closing_tokens: int  # the special ones after the context
 
-    def __call__(self, model: Transformer, hidden: Ragged, seconds: jax.Array) -> jax.Array:
+    def __call__(self, encoded: Encoded) -> jax.Array:
+        model, hidden, seconds = encoded.model, encoded.hidden, encoded.seconds
         logits = bert_unpack_start_end_logits(model.token_logits(hidden).values, hidden.offsets, hidden.max_len)
         column = jnp.arange(hidden.max_len)
         in_context = (column >= seconds[:, None]) & (column < hidden.lengths[:, None] - self.closing_tokens)
@@ -59,7 +58,7 @@ class BestSpan:
 
 class Answerer:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+        self._pipeline, self._head = pipeline, BestSpan(len(pipeline.template.pair_after))
 
     def __call__(self, questions: Texts, contexts: Texts, max_length: int | None) -> Answer | list[Answer]:
         pairs, lone = as_pairs(_ARGUMENTS, questions, contexts)
@@ -70,42 +69,31 @@ class Answerer:
         run = functools.partial(self._run, max_length=max_length)
         return answer_promptly(check_pairs(_ARGUMENTS, records), run, on_thread=may_stall(records))
 
+    def warm_up(self) -> None:
+        self._pipeline.runner.warm_up(self._head, self._limit(None))
+
+    def _limit(self, max_length: int | None) -> int:
+        usual = min(_WINDOW, self._pipeline.defaults.max_length)
+        return self._pipeline.pair_limit(usual if max_length is None else max_length)
+
     def _run(self, pairs: Bursts[Pair], max_length: int | None) -> Iterator[Answer]:
-        pipeline = self._pipeline
-        if max_length is None:
-            max_length = min(_WINDOW, pipeline.defaults.max_length)
-        limit = pipeline.pair_limit(max_length)
-        windows = _Windows(pipeline.template, limit)
-        rows = map(windows.rows, pipeline.rows.questions(pairs, windows.question_room))
-        head = BestSpan(len(pipeline.template.pair_after))
-        return windows.answers(pipeline.runner.run(head, rows, limit))
+        pipeline, limit = self._pipeline, self._limit(max_length)
+        cutter = _Windows(pipeline.template, limit)
+        rows = map(cutter.rows, pipeline.rows.questions(pairs, cutter.question_room))
+        return cutter.answers(pipeline.runner.run(self._head, rows, limit))
 
 
-class _Window(NamedTuple):
-    context: str
-    pieces: Sequence[Piece]
-    skipped: int  # the tokens of those pieces that come before the window
-    is_last: bool
-
-    def answer(self, first: int, last: int, score: float) -> Answer:
-        if not any(piece.ids for piece in self.pieces):
-            return Answer("", 0, 0, 0.0)
-        (first_token, first_word), (last_token, last_word) = self._locate(first), self._locate(last)
-        start, end = first_token.start, last_token.stop
-        while start > first_word.start and _is_inside_a_word(self.context, start):
-            start -= 1
-        while end < last_word.stop and _is_inside_a_word(self.context, end):
-            end += 1
-        text = self.context[start:end].lstrip()  # some tokenizers count the space before a word as part of it
-        return Answer(text, end - len(text), end, score)
-
-    def _locate(self, index: int) -> tuple[range, range]:
-        index += self.skipped
-        for piece in self.pieces[:-1]:
-            if index < len(piece.ids):
-                return piece.token_and_word(index)
-            index -= len(piece.ids)
-        return self.pieces[-1].token_and_word(index)
+def _answer(window: Window, first: int, last: int, score: float) -> Answer:
+    if not window.ids:
+        return Answer("", 0, 0, 0.0)
+    (first_token, first_word), (last_token, last_word) = window.token_and_word(first), window.token_and_word(last)
+    start, end = first_token.start, last_token.stop
+    while start > first_word.start and _is_inside_a_word(window.text, start):
+        start -= 1
+    while end < last_word.stop and _is_inside_a_word(window.text, end):
+        end += 1
+    text = window.text[start:end].lstrip()  # some tokenizers count the space before a word as part of it
+    return Answer(text, end - len(text), end, score)
 
 
 def _is_inside_a_word(context: str, place: int) -> bool:
@@ -119,30 +107,15 @@ class _Windows:
 
     def __init__(self, template: Template, length: int) -> None:
         self._template, self._room = template, length - template.pair_size
-        self._overlap = min(_OVERLAP, length // 3, self._room - 2)
+        self._overlap = min(overlap_of(length), self._room - 2)
         self.question_room = max(1, (self._room - self._overlap) // 2)  # so that each window moves on by as much
-        self._waiting: collections.deque[_Window] = collections.deque()
+        self._waiting: collections.deque[Window] = collections.deque()
 
     def rows(self, questions: Iterable[Question]) -> Iterator[Row]:
-        return itertools.chain.from_iterable(map(self._rows_of, questions))
-
-    def _rows_of(self, asked: Question) -> Iterator[Row]:
-        question, context, pieces = asked
-        width = self._room - len(question)
-        ids, skipped = as_ids([]), 0
-        held: list[Piece] = []
-        for piece in pieces:
-            ids += piece.ids
-            held.append(piece)
-            while len(ids) > width:
-                self._waiting.append(_Window(context, tuple(held), skipped, is_last=False))
-                yield self._template.pair(question, ids[:width])
-                del ids[: width - self._overlap]
-                skipped += width - self._overlap
-                while len(held[0].ids) <= skipped:
-                    skipped -= len(held.pop(0).ids)
-        self._waiting.append(_Window(context, held, skipped, is_last=True))
-        yield self._template.pair(question, ids)
+        for question, context, pieces in questions:
+            for window in windows(context, pieces, self._room - len(question), self._overlap):
+                self._waiting.append(window)
+                yield self._template.pair(question, window.ids)
 
     def answers(self, blocks: Iterable[NDArray[np.float32]]) -> Iterator[Answer]:
         """From the (first token, last token, score) of each window, in the order of `rows`."""
@@ -150,7 +123,7 @@ class _Windows:
         for first, last, score in itertools.chain.from_iterable(block.tolist() for block in blocks):
             window = self._waiting.popleft()
             if best is None or score > best.score:
-                best = window.answer(int(first), int(last), score)
+                best = _answer(window, int(first), int(last), score)
             if window.is_last:
                 yield best
                 best = None

@@ -1,50 +1,69 @@
-"""A label for each text."""
+"""A label for each text, or for each pair of texts."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
-from jax_ops.models.transformer import Transformer
-from jax_ops.ops.ragged.batch import Ragged
-from jax_ops.text.inputs import Texts, as_texts
+from jax_ops.ops.ragged.batch import Ragged, take_rows
+from jax_ops.text.inputs import Pair, Texts, as_texts_or_pairs, check_texts_or_pairs
 from jax_ops.text.results import Classification
+from jax_ops.text.runner import Encoded, Head
 from jax_ops.text.tasks.pipeline import Pipeline
 
 
 @dataclasses.dataclass(frozen=True)
-class Logits:
-    """The head: `[B, classes]`."""
+class Logits(Head):
+    """`[B, classes]`.
 
-    def __call__(self, model: Transformer, hidden: Ragged, seconds: jax.Array) -> jax.Array:
-        return model.classify(hidden)
+    Attributes:
+        pad_id: For a classifier that reads the last token. As in transformers, that is the last one with another id
+            than this, or else the first. It matters where the tokenizer ends a text with an id that also pads.
+    """
+
+    pad_id: int | None = None
+
+    def __call__(self, encoded: Encoded) -> jax.Array:
+        hidden = encoded.hidden
+        if self.pad_id is not None:
+            count = len(hidden.lengths)
+            places = jnp.where(encoded.ids != self.pad_id, hidden.position_ids, 0)
+            last = jax.ops.segment_max(places, hidden.segment_ids, count, indices_are_sorted=True)
+            rows = take_rows(hidden.values, hidden.offsets[:-1] + last, hidden.lengths > 0)
+            hidden = Ragged(rows, jnp.arange(count + 1), 1)
+        return encoded.model.classify(hidden)
 
 
 class Classifier:
-    def __init__(self, pipeline: Pipeline, labels: Sequence[str], multi_label: bool) -> None:
+    def __init__(self, pipeline: Pipeline, head: Logits, labels: Sequence[str], multi_label: bool) -> None:
         """With `multi_label`, each label has a probability of its own, and they need not add up to 1."""
-        self._pipeline, self._labels, self._multi_label = pipeline, labels, multi_label
+        self._pipeline, self._head, self._labels, self._multi_label = pipeline, head, labels, multi_label
 
-    def __call__(self, texts: Texts, max_length: int | None) -> Classification | list[Classification]:
-        texts, lone = as_texts("texts", texts)
-        results = list(self._run([texts], max_length))
+    def __call__(
+        self, texts: Texts, text_pair: Texts | None, max_length: int | None
+    ) -> Classification | list[Classification]:
+        records, lone = as_texts_or_pairs(texts, text_pair)
+        results = list(self._run([records], max_length))
         return results[0] if lone else results
 
-    def stream(self, records: Texts, max_length: int | None = None) -> Iterator[Classification]:
-        texts, _ = as_texts("texts", records)
+    def stream(self, records: Iterable[str | Sequence[str]], max_length: int | None = None) -> Iterator[Classification]:
         run = functools.partial(self._run, max_length=max_length)
-        return answer_promptly(texts, run, on_thread=may_stall(records))
+        return answer_promptly(check_texts_or_pairs(records), run, on_thread=may_stall(records))
 
-    def _run(self, texts: Bursts[str], max_length: int | None) -> Iterator[Classification]:
+    def warm_up(self) -> None:
+        self._pipeline.runner.warm_up(self._head, self._pipeline.text_limit(None))
+
+    def _run(self, records: Bursts[str | Pair], max_length: int | None) -> Iterator[Classification]:
         pipeline = self._pipeline
         limit = pipeline.text_limit(max_length)
-        rows = pipeline.rows.singles(texts, limit, pipeline.defaults.classifier_prefix)
-        blocks = pipeline.runner.run(Logits(), rows, limit)
+        rows = pipeline.classifier_rows.pairs(records, limit, pipeline.defaults.classifier_prefix)
+        blocks = pipeline.runner.run(self._head, rows, limit)
         return itertools.chain.from_iterable(map(self._classifications, blocks))
 
     def _classifications(self, block: NDArray[np.float32]) -> Iterator[Classification]:

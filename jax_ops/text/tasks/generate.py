@@ -49,6 +49,9 @@ class TextGenerator:
         run = lambda bursts: self._run(bursts, settings)
         return answer_promptly(self._encode(prompts), run, on_thread=may_stall(prompts))
 
+    def warm_up(self) -> None:
+        self._generator.warm_up(Settings())
+
     def _run(
         self, prompts: Bursts[_PromptIds], settings: Settings, watch: Callable[[list[int]], None] | None = None
     ) -> Iterator[Generation]:

@@ -30,8 +30,8 @@ class ChatTemplate:
         self.source = path.read_text("utf-8", "replace") if path else source
         self._tokens = {role: token.content for role, token in settings.named_tokens.items()}
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The text of the conversation, up to where the assistant's reply starts."""
+    def render(self, messages: Sequence[Message], *, opens_reply: bool = True) -> str:
+        """The text of the conversation. With `opens_reply`, it goes on to where the assistant's reply starts."""
         if not self.source:
             raise ValueError("is a list of chat messages, but the model has no chat template; pass a string")
         if not messages:
@@ -40,7 +40,7 @@ class ChatTemplate:
             _check_message(message)
         messages = list(map(_without_nulls, messages))
         try:
-            text = self._render_any_content(messages)
+            text = self._render_any_content(messages, opens_reply)
         except Exception as error:  # a template can fail in any way that an expression can
             raise ValueError(f"cannot be rendered with the chat template: {first_line(error)}") from error
         if any(_has_parts(message) and repr(message["content"]) in text for message in messages):
@@ -49,16 +49,16 @@ class ChatTemplate:
             )
         return text
 
-    def _render_any_content(self, messages: Sequence[Message]) -> str:
+    def _render_any_content(self, messages: Sequence[Message], opens_reply: bool) -> str:
         try:
-            return self._render(messages)
+            return self._render(messages, opens_reply)
         except (TypeError, jinja2.UndefinedError):  # many templates take every content for a string
             if all(isinstance(message.get("content"), str) for message in messages):
                 raise
-        return self._render([{**message, "content": _as_text(message)} for message in messages])
+        return self._render([{**message, "content": _as_text(message)} for message in messages], opens_reply)
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+    def _render(self, messages: Sequence[Message], opens_reply: bool) -> str:
+        variables = {"messages": messages, "add_generation_prompt": opens_reply, "tools": None, "documents": None}
         return sandbox.render(_compile(self.source), Budget(messages), self._tokens | variables)
 
 

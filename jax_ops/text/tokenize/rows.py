@@ -1,9 +1,10 @@
-"""From texts to the sequences of ids that an encoder reads.
+"""From texts to the sequences of ids that a model reads.
 
 The tokenizer only splits texts. Cutting them and adding the special tokens happens here, so that it is never
 reconfigured, and calls with different limits can share it across threads.
 """
 
+import collections
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -49,6 +50,11 @@ class RowMaker:
     def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
         self._encoder, self._template = Encoder(tokenizer), template
 
+    def single(self, text: str, limit: int) -> Ids:
+        """Without a warning."""
+        [ids] = self._encoder.starts([text], limit - self._template.size)
+        return self._template.single(ids)
+
     def singles(self, bursts: Bursts[str], limit: int, prefix: str = "") -> Bursts[Row]:
         room, cut = limit - self._template.size, 0
 
@@ -64,29 +70,43 @@ class RowMaker:
                 yield self._template.single(ids), limit
 
         yield from map(rows, bursts)
-        _warn_of_truncation(cut, "text", limit)
+        warn_of_truncation(cut, "text", limit)
 
-    def pairs(self, bursts: Bursts[Pair], limit: int, prefix: str = "") -> Bursts[Row]:
-        room, cut = limit - self._template.pair_size, 0
+    def pairs(self, bursts: Bursts[str | Pair], limit: int, prefix: str = "") -> Bursts[Row]:
+        """A lone text may stand among the pairs."""
+        template, cut = self._template, collections.Counter[str]()
+        room, single_room = limit - template.pair_size, limit - template.size
 
-        def encode(chunk: list[Pair]) -> Iterable[tuple[Ids, Ids]]:
-            distinct = list({query for query, _ in chunk})
-            # Past the room, lengths matter only for which of two long texts keeps the odd token.
-            encoded = self._encoder.starts([prefix + query for query in distinct], 16 * room)
-            queries = dict(zip(distinct, encoded, strict=True))
-            needed = max([room, *map(len, encoded)]) + 1
-            passages = self._encoder.starts([passage for _, passage in chunk], needed)
-            return zip((queries[query] for query, _ in chunk), passages, strict=True)
+        def encode(chunk: list[str | Pair]) -> "list[tuple[Ids, Ids | None]]":
+            pairs = [record for record in chunk if isinstance(record, tuple)]
+            if pairs and room < 2:
+                raise ValueError(f"max_length must be at least {template.pair_size + 2} for a pair, got {limit}")
+            texts = [prefix + record for record in chunk if isinstance(record, str)]
+            singles = iter(self._encoder.starts(texts, single_room + 1) if texts else ())
+            both = self._encode_pairs(pairs, room, prefix)
+            return [(next(singles), None) if isinstance(record, str) else next(both) for record in chunk]
 
-        def rows(pairs: Iterable[Pair]) -> Iterator[Row]:
-            nonlocal cut
-            for query, passage in encode_ahead(pairs, _characters, encode):
-                first, second = _share_room(len(query), len(passage), room)
-                cut += len(query) + len(passage) > room
-                yield self._template.pair(query[:first], passage[:second])
+        def rows(records: Iterable[str | Pair]) -> Iterator[Row]:
+            for query, passage in encode_ahead(records, characters, encode):
+                if passage is None:
+                    cut["text"] += len(query) > single_room
+                    yield template.single(query[:single_room]), limit
+                else:
+                    first, second = _share_room(len(query), len(passage), room)
+                    cut["pair"] += len(query) + len(passage) > room
+                    yield template.pair(query[:first], passage[:second])
 
         yield from map(rows, bursts)
-        _warn_of_truncation(cut, "pair", limit)
+        warn_of_truncation(cut.total(), "pair" if cut["pair"] else "text", limit)
+
+    def _encode_pairs(self, pairs: list[Pair], room: int, prefix: str) -> Iterator[tuple[Ids, Ids]]:
+        distinct = list({query for query, _ in pairs})
+        # Past the room, lengths matter only for which of two long texts keeps the odd token.
+        encoded = self._encoder.starts([prefix + query for query in distinct], 16 * room)
+        queries = dict(zip(distinct, encoded, strict=True))
+        needed = max([room, *map(len, encoded)]) + 1
+        passages = self._encoder.starts([passage for _, passage in pairs], needed)
+        yield from zip((queries[query] for query, _ in pairs), passages, strict=True)
 
     def questions(self, bursts: Bursts[Pair], room: int) -> Bursts[Question]:
         """Each question is cut to `room` tokens, and its context is not cut."""
@@ -112,7 +132,11 @@ class RowMaker:
                 yield Question(question[:room], context, (part.piece for part in group))
 
         yield from map(questions, bursts)
-        _warn_of_truncation(cut, "question", room)
+        warn_of_truncation(cut, "question", room)
+
+    def whole_texts(self, bursts: Bursts[str]) -> Bursts[Question]:
+        """As the contexts of empty questions."""
+        return self.questions(((("", text) for text in texts) for texts in bursts), room=1)
 
 
 def _parts(pairs: Iterable[Pair]) -> Iterator[_Part]:
@@ -121,8 +145,8 @@ def _parts(pairs: Iterable[Pair]) -> Iterator[_Part]:
             yield _Part(record, question, context, start)
 
 
-def _characters(pair: Pair) -> int:
-    return len(pair[0]) + len(pair[1])
+def characters(record: str | Pair) -> int:
+    return len(record) if isinstance(record, str) else len(record[0]) + len(record[1])
 
 
 def _share_room(first: int, second: int, room: int) -> tuple[int, int]:
@@ -133,7 +157,7 @@ def _share_room(first: int, second: int, room: int) -> tuple[int, int]:
     return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
 
 
-def _warn_of_truncation(count: int, what: str, limit: int) -> None:
+def warn_of_truncation(count: int, what: str, limit: int) -> None:
     if count:
         counted = f"1 {what} was" if count == 1 else f"{count} {what}s were"
         warn_caller(f"{counted} truncated to {limit} tokens")

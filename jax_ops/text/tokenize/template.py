@@ -23,6 +23,7 @@ class Template:
         self._pair_before, self._between = as_ids(pair.ids[:first]), as_ids(pair.ids[first + 1 : second])
         self.pair_after = as_ids(pair.ids[second + 1 :])
         self.size, self.pair_size = len(single) - 1, len(pair) - 2
+        self.opening_size = at  # of the special tokens before a single text
         self.second_type = pair.type_ids[second] if token_types else 0
         supported = [0] * second + [self.second_type] * (len(pair) - second)
         if token_types and (any(single.type_ids) or pair.type_ids != supported):

@@ -34,7 +34,7 @@ def check_task(model, task, want):
 @pytest.mark.parametrize("name", NAMES)
 def test_tiny_checkpoints(name):
     (task,) = set(TASKS) & set(want := expected(name))
-    assert set(loaded(name).tasks) == {"embed", task}
+    assert set(loaded(name).tasks) == {"embed", "tag" if name.endswith("tagger") else task}
     assert [ids.tolist() for ids in loaded(name).tokenize(TEXTS)] == want["ids"]
     check_task(loaded(name), task, want[task])
 

@@ -174,8 +174,3 @@ def test_a_huge_prompt_is_refused_from_its_start(monkeypatch):
     with pytest.raises(ValueError, match=r"prompts\[0\] has 4000000 characters, .* limit of 300 tokens"):
         loaded("gpt2").generate("word " * 800_000)
     assert 0 < sum(lengths) < 10_000
-
-
-def test_a_decoder_has_only_its_own_task():
-    with pytest.raises(ValueError, match="cannot embed: its tasks are generate"):
-        loaded("gpt2").embed("a")

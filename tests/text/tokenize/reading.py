@@ -1,6 +1,6 @@
 """The tokenizer that `load` would give a checkpoint, which needs no weights."""
 
-from jax_ops.text.loading import tokenizer_settings
+from jax_ops.text.assembly import tokenizer_settings
 from jax_ops.text.tokenize.reading import read_tokenizer
 
 

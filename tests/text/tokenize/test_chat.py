@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from jax_ops.checkpoint.reading import Checkpoint
-from jax_ops.text.loading import tokenizer_settings
+from jax_ops.text.assembly import tokenizer_settings
 from jax_ops.text.tokenize.chat import ChatTemplate
 from tests.fixtures import tokenizer_cases as cases
 

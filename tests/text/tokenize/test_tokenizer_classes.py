@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 import jax_ops
 from jax_ops.checkpoint.reading import Checkpoint
-from jax_ops.text.loading import tokenizer_settings
+from jax_ops.text.assembly import tokenizer_settings
 from jax_ops.text.tokenize.classes import CLASSES
 from jax_ops.text.tokenize.starts import Encoder
 from jax_ops.text.tokenize.template import Template

@@ -1,0 +1,44 @@
+"""What `load` needs of a module that is in memory: its checkpoint's other files, and weights of its own."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops.checkpoint.files import CONFIG
+from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.models.transformer import Transformer
+from jax_ops.text.tokenize.classes import Json
+
+
+@contextlib.contextmanager
+def checkpoint_of(module: Transformer, name: str, config: Json) -> Iterator[Checkpoint]:
+    """All that the module was read with, but for the weights of the model itself."""
+    with tempfile.TemporaryDirectory() as folder:
+        for file, content in [*module.config.companions.files, (CONFIG, json.dumps(config).encode())]:
+            Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, file).write_bytes(content)
+        checkpoint = Checkpoint(folder)
+        checkpoint.name = name
+        yield checkpoint
+
+
+def copy_for_inference(module: Transformer, dtype: np.dtype, device: jax.Device) -> Transformer:
+    """In `dtype` and on one device. It shares no buffer with `module`, whose next training step may donate them."""
+
+    def copy(weight: jax.Array | np.ndarray) -> jax.Array:
+        if isinstance(weight, jax.Array) and weight.is_fully_replicated:  # perhaps over other hosts too
+            weight = weight.addressable_data(0)
+        placed = jax.device_put(weight, device)
+        return jnp.array(placed, dtype if jnp.issubdtype(placed.dtype, jnp.floating) else None, copy=True)
+
+    with jax.set_mesh(None):
+        twin: Transformer = jax.tree.map(copy, module)
+    twin.dtype = dtype
+    twin.eval()  # type: ignore[no-untyped-call]
+    return twin
