@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 SMOKE = "BENCHMARKS_SMOKE" in os.environ
@@ -26,15 +28,29 @@ class Encoder(NamedTuple):
     heads: int
 
 
+def log_normal(count: int, median: int, sigma: float, most: int, *, seed: int) -> list[int]:
+    lengths = np.random.RandomState(seed).lognormal(np.log(median), sigma, count)  # a stream that NumPy never changes
+    return lengths.round().clip(1, most).astype(int).tolist()
+
+
+def _workload(lengths: list[int], max_len: int) -> Workload:
+    return sized(Workload(lengths, max_len), Workload([1 + length % 16 for length in lengths[:3]], 16))
+
+
 WORKLOADS = {
-    name: sized(Workload(**fields), Workload([1 + length % 16 for length in fields["lengths"][:3]], 16))
+    name: _workload(**fields)
     for name, fields in json.loads((Path(__file__).parents[1] / "workloads.json").read_text()).items()
 }
 TEXTS = {name: workload for name, workload in WORKLOADS.items() if name != "decode"}
+SHORT_AND_LONG = {
+    "short": _workload(log_normal(600, 24, 0.5, 128, seed=2), 128),
+    "long": _workload(log_normal(110, 120, 0.8, 512, seed=5), 512),
+}
 ENCODERS = {
     "bert-base": sized(Encoder(12, 768, 12), Encoder(2, 128, 2)),
     "minilm": sized(Encoder(6, 384, 12), Encoder(1, 64, 2)),
 }
+BERT_VOCABULARY = sized(30522, 99)
 TOKENS = sized(16384, 16)  # rows in the add-norm and linear cases
 ATTENTION_HEADS = sized(12, 2)
 DECODE_HEADS = {"h32kv8d128": (32, 8, 128), "h12kv12d64": (12, 12, 64)}  # query heads, key/value heads, head size

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from benchmarks.harness import ENCODERS, TEXTS, Encoder, Row, Timer, Workload
 from benchmarks.harness.jax_side import call_timer, offsets, rand
+from benchmarks.harness.sizes import BERT_VOCABULARY
 from jax_ops import Ragged
 
 
@@ -18,13 +19,14 @@ def rows() -> Iterator[Row]:
             yield Row(f"encoder/{model}/{name}/jax_ops", _layers, encoder, workload)
 
 
-def random_bert(encoder: Encoder) -> Any:
+def random_bert(encoder: Encoder, **options: Any) -> Any:
     """A bfloat16 `Bert` with weights like the peers': no bias is zero, and no gain is one."""
     from flax import nnx
 
     from jax_ops.models import Bert
 
     config = {
+        "vocab_size": BERT_VOCABULARY,
         "num_hidden_layers": encoder.depth,
         "hidden_size": encoder.hidden,
         "num_attention_heads": encoder.heads,
@@ -33,9 +35,11 @@ def random_bert(encoder: Encoder) -> Any:
 
     def fill(path: Any, weight: Any) -> jax.Array:
         is_gain = weight.ndim == 1 and "weight" in jax.tree_util.keystr(path)
-        return 1 + rand(*weight.shape, scale=0.1) if is_gain else rand(*weight.shape, scale=0.03)
+        values = rand(*weight.shape, scale=0.1 if is_gain else 0.03, dtype=weight.dtype)
+        return 1 + values if is_gain else values
 
-    return jax.tree.map_with_path(fill, jax.eval_shape(lambda: Bert(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)))
+    outline = jax.eval_shape(lambda: Bert(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, **options))
+    return jax.tree.map_with_path(fill, outline)
 
 
 def _layers(encoder: Encoder, workload: Workload) -> Timer:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from benchmarks.harness import sized
+from benchmarks.harness.sizes import log_normal
 
 
 class Shape(NamedTuple):
@@ -28,11 +27,6 @@ class Shape(NamedTuple):
         """The shapes of q, k and v, and with `gradients` that of the result's cotangent."""
         q, kv = (*rows, self.heads, self.head_size), (*rows, self.kv_heads, self.head_size)
         return [q, kv, kv, q] if gradients else [q, kv, kv]
-
-
-def log_normal(count: int, median: int, sigma: float, most: int, *, seed: int) -> list[int]:
-    lengths = np.random.RandomState(seed).lognormal(np.log(median), sigma, count)  # a stream that NumPy never changes
-    return lengths.round().clip(1, most).astype(int).tolist()
 
 
 def _tiny(shape: Shape) -> Shape:
