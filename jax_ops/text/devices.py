@@ -23,4 +23,5 @@ def device_name(device: jax.Device) -> str:
 
 
 def _by_place(platform: str) -> dict[str, jax.Device]:
-    return {str(place): device for place, device in enumerate(jax.local_devices(backend=platform))}
+    devices = jax.local_devices(backend=platform) if platform else []  # JAX takes "" for the default one
+    return {str(place): device for place, device in enumerate(devices)}

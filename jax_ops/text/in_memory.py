@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_ops.checkpoint.files import CONFIG
 from jax_ops.checkpoint.reading import Checkpoint
+from jax_ops.models.lora import merge_adapters
 from jax_ops.models.transformer import Transformer
 from jax_ops.text.tokenize.classes import Json
 
@@ -29,16 +30,17 @@ def checkpoint_of(module: Transformer, name: str, config: Json) -> Iterator[Chec
 
 
 def copy_for_inference(module: Transformer, dtype: np.dtype, device: jax.Device) -> Transformer:
-    """In `dtype` and on one device. It shares no buffer with `module`, whose next training step may donate them."""
+    """With its adapters merged. It shares no buffer with `module`, whose next training step may donate them."""
 
-    def copy(weight: jax.Array | np.ndarray) -> jax.Array:
+    def place(weight: jax.Array | np.ndarray) -> jax.Array:
         if isinstance(weight, jax.Array) and weight.is_fully_replicated:  # perhaps over other hosts too
             weight = weight.addressable_data(0)
-        placed = jax.device_put(weight, device)
-        return jnp.array(placed, dtype if jnp.issubdtype(placed.dtype, jnp.floating) else None, copy=True)
+        placed: jax.Array = jax.device_put(weight, device)
+        return placed
 
-    with jax.set_mesh(None):
-        twin: Transformer = jax.tree.map(copy, module)
+    def copy(weight: jax.Array) -> jax.Array:
+        return jnp.array(weight, dtype if jnp.issubdtype(weight.dtype, jnp.floating) else None, copy=True)
+
+    twin: Transformer = jax.tree.map(copy, merge_adapters(jax.tree.map(place, module)))
     twin.dtype = dtype
-    twin.eval()  # type: ignore[no-untyped-call]
     return twin

@@ -1,14 +1,18 @@
 """`jax_ops.load`."""
 
+import contextlib
+import functools
 import json
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from jax_ops._core import gpus
 from jax_ops.checkpoint.reading import Checkpoint, Source, as_dtype
 from jax_ops.engine.memory import out_of_memory_advice
 from jax_ops.engine.requests import as_count, warn_caller
+from jax_ops.models.lora import merge_adapters
 from jax_ops.models.registry import from_pretrained
 from jax_ops.models.transformer import Transformer
 from jax_ops.text.assembly import LoadedModel
@@ -44,27 +48,30 @@ def load(
         dtype = source.dtype if isinstance(source, Transformer) else _default_dtype(device)
     dtype = as_dtype(dtype)
     budget = None if max_batch_tokens is None else as_count("max_batch_tokens", max_batch_tokens)
-    advice = "the weights do not fit, so choose a 16-bit dtype or a smaller model"
-    with out_of_memory_advice(advice), jax.default_device(device or jax.config.values["jax_default_device"]):
+    with (
+        out_of_memory_advice("the weights do not fit, so choose a 16-bit dtype or a smaller model"),
+        jax.set_mesh(None),  # in place of any that the caller has set
+        jax.default_device(device) if device else contextlib.nullcontext(),
+    ):
         if isinstance(source, Transformer):
-            name = f"the {type(source).__name__} module"
-            if revision is not None:
-                raise ValueError(f"{name} is in memory, and has no revision {revision!r}")
-            module = copy_for_inference(source, dtype, device or jax.local_devices()[0])
-            return _from_module(module, name, budget, device)
+            return _from_module(source, revision, dtype, budget, device)
         checkpoint = Checkpoint(source, revision)
-        with jax.set_mesh(None):
-            return LoadedModel(checkpoint, lambda: from_pretrained(checkpoint, dtype=dtype), budget, device)
+        return LoadedModel(checkpoint, lambda: merge_adapters(from_pretrained(checkpoint, dtype=dtype)), budget, device)
 
 
-def _from_module(module: Transformer, name: str, budget: int | None, device: jax.Device | None) -> TextModel:
-    companions = module.config.companions
+def _from_module(
+    module: Transformer, revision: str | None, dtype: np.dtype, budget: int | None, device: jax.Device | None
+) -> TextModel:
+    name, companions = f"the {type(module).__name__} module", module.config.companions
+    if revision is not None:
+        raise ValueError(f"{name} is in memory, and has no revision {revision!r}")
     if not companions.files:
         raise ValueError(f"{name} has no tokenizer: read it with from_pretrained, from a checkpoint that has one")
     if companions.lacking:
         warn_caller(f"{name} was read without {', '.join(companions.lacking)}, so its results may not be the model's")
+    copy = functools.partial(copy_for_inference, module, dtype, device or jax.local_devices()[0])
     with checkpoint_of(module, name, json.loads(module.config.original)) as checkpoint:
-        return LoadedModel(checkpoint, lambda: module, budget, device, shares_programs=True)
+        return LoadedModel(checkpoint, copy, budget, device, shares_programs=True)
 
 
 def _default_dtype(device: jax.Device | None) -> str:
