@@ -15,6 +15,7 @@ _FIRST_FLAGS = re.compile(
     "--(help|output|format|field|encoding|no-quotes|revision|dtype|max-batch-tokens|max-length|prefix|pooling"
     "|normalize|no-normalize|max-new-tokens|num-beams|temperature|top-k|top-p|seed)"
 )
+_MODEL_HELP = "a hub id or a folder, of a model or of a PEFT LoRA adapter"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,7 +43,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for name, task in TASKS.items():
         _add_task(commands.add_parser(name, help=task.help, description=f"Writes {task.help}."), task)
     info = commands.add_parser("info", help="the devices and kernels, and what a model can do")
-    info.add_argument("model", metavar="MODEL", nargs="?", help="a hub id or a folder")
+    info.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL_HELP)
     _add_loading(info)
 
     options, unknown = parser.parse_known_args(argv)
@@ -55,7 +56,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _add_task(parser: argparse.ArgumentParser, task: Task[object]) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id or a folder")
+    add("model", metavar="MODEL", help=_MODEL_HELP)
     add("file", metavar="FILE", nargs="?", help="default: standard input")
     for keyword, flag in task.keywords.items():
         if flag.kind is bool:
@@ -94,4 +95,5 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
         choices=["float32", "float16", "bfloat16"],
         help="default: bfloat16 from Ampere GPUs on, else float32",
     )
+    add("--device", metavar="NAME", help="the only one to use, such as cpu or cuda:1 (default: all)")
     add("--max-batch-tokens", type=int, metavar="N", help="tokens in one batch; lower it if memory runs out")

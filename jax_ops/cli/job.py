@@ -31,7 +31,7 @@ class Job:
         self.answered = 0
 
     def columns(self) -> Columns:
-        return self._task.columns(self._model.describe() | self._keywords)
+        return self._task.columns(self._model, self._keywords)
 
     def results(self, records: Iterable[Record]) -> Iterator[tuple[Record, Row]]:
         values = map(self._take, records)

@@ -15,7 +15,9 @@ def load_model(options: argparse.Namespace) -> "TextModel":
     from jax_ops.text import load  # slow to import, and a mistake in the arguments or the input need not wait for it
 
     _cache_compiled_programs()
-    return load(options.model, options.revision, options.dtype, max_batch_tokens=options.max_batch_tokens)
+    return load(
+        options.model, options.revision, options.dtype, max_batch_tokens=options.max_batch_tokens, device=options.device
+    )
 
 
 def _cache_compiled_programs() -> None:

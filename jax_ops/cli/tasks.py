@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from jax_ops.cli.columns import Columns, ListOf, Vector
 
 if TYPE_CHECKING:
-    from jax_ops.text import Answer, Classification
+    from jax_ops.text import Answer, Classification, Entity
+    from jax_ops.text.model import TextModel
 
 _Result = TypeVar("_Result")
 
@@ -29,7 +30,7 @@ class Task(NamedTuple, Generic[_Result]):
     keywords: dict[str, Flag]
     to_json: Callable[[_Result], dict[str, object]]
     numbers: Callable[[_Result], ArrayLike]  # those of a result that an overflow would spoil
-    columns: Callable[[Mapping[str, Any]], Columns]  # those of `to_json`, from the model's description and the keywords
+    columns: Callable[["TextModel", Mapping[str, Any]], Columns]  # those of `to_json`, given the keywords
     takes_chats: bool = False
     takes_pairs: bool = False  # besides single texts
 
@@ -42,6 +43,18 @@ def _probabilities(classification: "Classification") -> list[float]:
     return list(classification.probabilities.values())
 
 
+def _entities_to_json(entities: "list[Entity]") -> dict[str, object]:
+    return {"entities": [dataclasses.asdict(entity) for entity in entities]}
+
+
+def _embedding_columns(model: "TextModel", keywords: Mapping[str, Any]) -> Columns:
+    return {"embedding": Vector(model.embed([], **keywords).shape[1])}
+
+
+def _label_columns(model: "TextModel", keywords: Mapping[str, Any]) -> Columns:
+    return {"label": "string", "probabilities": dict.fromkeys(model.describe()["labels"], "float64")}
+
+
 _SPAN: Columns = {"start": "int64", "end": "int64", "score": "float64"}
 _MAX_LENGTH = {"max_length": Flag(int, "N", "the most tokens that the model reads at once (default: its limit)")}
 
@@ -50,14 +63,17 @@ TASKS: dict[str, Task[Any]] = {
         "a vector for each text",
         ("text",),
         {
-            "prefix": Flag(str, "TEXT", 'put before every text, such as "query: "'),
+            "prompt": Flag(str, "TEXT", 'put before every text, such as "query: "; "" turns a default prompt off'),
+            "prompt_name": Flag(str, "NAME", "one of the checkpoint's prompts, which `jax-ops info MODEL` lists"),
+            "prefix": Flag(str, "TEXT", "another name for --prompt"),
             **_MAX_LENGTH,
-            "pooling": Flag(str, None, "default: what the checkpoint says", choices=("mean", "cls", "max")),
+            "pooling": Flag(str, None, "default: what the checkpoint says", choices=("mean", "cls", "max", "last")),
             "normalize": Flag(bool, None, "scale each vector to length 1"),
+            "truncate_dim": Flag(int, "N", "keep the first N elements of each vector"),
         },
         to_json=lambda embedding: {"embedding": embedding},
         numbers=lambda embedding: embedding,
-        columns=lambda facts: {"embedding": Vector(facts["embedding_size"])},
+        columns=_embedding_columns,
     ),
     "rerank": Task(
         "how well each passage fits its query",
@@ -65,7 +81,7 @@ TASKS: dict[str, Task[Any]] = {
         _MAX_LENGTH,
         to_json=lambda logit: {"logit": logit},
         numbers=lambda logit: logit,
-        columns=lambda facts: {"logit": "float32"},
+        columns=lambda model, keywords: {"logit": "float32"},
     ),
     "answer": Task(
         "the span of each context that answers its question",
@@ -73,15 +89,24 @@ TASKS: dict[str, Task[Any]] = {
         _MAX_LENGTH,
         to_json=_answer_to_json,
         numbers=lambda answer: answer.score,
-        columns=lambda facts: {"answer": "string", **_SPAN},
+        columns=lambda model, keywords: {"answer": "string", **_SPAN},
     ),
     "classify": Task(
-        "a label for each text",
+        "a label for each text, or pair of texts",
         ("text",),
         _MAX_LENGTH,
         to_json=dataclasses.asdict,
         numbers=_probabilities,
-        columns=lambda facts: {"label": "string", "probabilities": dict.fromkeys(facts["labels"], "float64")},
+        columns=_label_columns,
+        takes_pairs=True,
+    ),
+    "tag": Task(
+        "the entities of each text",
+        ("text",),
+        _MAX_LENGTH,
+        to_json=_entities_to_json,
+        numbers=lambda entities: [entity.score for entity in entities],
+        columns=lambda model, keywords: {"entities": ListOf({"text": "string", "label": "string", **_SPAN})},
     ),
     "generate": Task(
         "a continuation of each prompt",
@@ -96,7 +121,7 @@ TASKS: dict[str, Task[Any]] = {
         },
         to_json=dataclasses.asdict,
         numbers=lambda generation: (),
-        columns=lambda facts: {"text": "string", "ids": ListOf("int32"), "finish_reason": "string"},
+        columns=lambda model, keywords: {"text": "string", "ids": ListOf("int32"), "finish_reason": "string"},
         takes_chats=True,
     ),
 }

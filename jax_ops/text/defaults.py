@@ -74,7 +74,7 @@ def read_defaults(checkpoint: Checkpoint, config: Config, tokenizer: TokenizerSe
     normalize = bool(steps) and isinstance(steps[-1], Normalize)
     kept = usage.get("truncate_dim") or size
     if not isinstance(kept, int) or kept < 1:
-        raise checkpoint.error(f"{_USAGE_FILE}: truncate_dim must be a whole number from 1 on, got {kept!r:.60}")
+        raise checkpoint.error(f"{_USAGE_FILE}: 'truncate_dim' must be a whole number from 1 on, got {kept!r:.60}")
     return Defaults(
         max_length=int(min(limit, longest)),
         lowercase=bool(module.get("do_lower_case")),

@@ -19,8 +19,8 @@ class Lengths:
     def __init__(self, size=2):
         self._size = size
 
-    def describe(self):
-        return {"embedding_size": self._size}
+    def embed(self, texts, **keywords):
+        return np.float32(list(self.stream("embed", texts))).reshape(-1, self._size)
 
     def stream(self, task, records, **keywords):
         records = iter(records)

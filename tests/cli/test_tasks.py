@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import dataclasses
+import inspect
 import io
 import json
 import os
@@ -14,17 +15,23 @@ import sys
 import termios
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import jax_ops
 from jax_ops import text
-from jax_ops.cli import loading, main
+from jax_ops.cli import arguments, loading, main
+from jax_ops.cli.tasks import TASKS
+from jax_ops.text.defaults import POOLINGS
+from jax_ops.text.model import Tasks, TextModel
 from tests.cli.stand_in import piped
+from tests.fixtures import task_files
 
 ROOT = Path(__file__).parents[2]
 ENCODERS = ROOT / "tests/fixtures/encoders"
 GPT2 = ROOT / "tests/fixtures/decoders/gpt2"
+TAGGER, DENSE = task_files.source("tasks/bert-tagger"), task_files.source("tasks/bert-dense")
 TEXTS = ["the cat sat", "", "a dog, a café\nand the rain"]
 PAIRS = [("who sat", "the cat sat on the mat"), ("what fell", "in the night the rain fell")]
 
@@ -50,6 +57,19 @@ def command(monkeypatch, tmp_path, capsys):
     return run
 
 
+def as_flags(keywords):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in keywords.items()]
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_every_keyword_of_a_task_has_its_flag(name):
+    task, flags = TASKS[name], vars(arguments.parse([name, "model"]))
+    keywords = list(inspect.signature(getattr(TextModel, name)).parameters)[1 + len(task.fields) :]
+    assert set(keywords) - {"on_text"} <= {*task.keywords, *flags}
+    assert set(inspect.signature(jax_ops.load).parameters) - {"source"} <= flags.keys()
+    assert set(TASKS) == set(Tasks._fields) and TASKS["embed"].keywords["pooling"].choices == POOLINGS
+
+
 def test_embed_takes_every_keyword_as_a_flag(command):
     flags = ["--prefix", "the ", "--max-length", "6", "--pooling", "max", "--no-normalize", "--field", "Body"]
     results, model = command("embed", ENCODERS / "bert", ["body"], list(zip(TEXTS)), *flags)
@@ -57,6 +77,29 @@ def test_embed_takes_every_keyword_as_a_flag(command):
         expected = model.embed(TEXTS, prefix="the ", max_length=6, pooling="max", normalize=False)
     np.testing.assert_array_equal(np.float32([result["embedding"] for result in results]), expected)
     assert command.stderr == f"jax-ops: warning: {caught[0].message}\n"
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{}, {"prompt_name": "query", "truncate_dim": 3}, {"prompt": "", "truncate_dim": 99, "pooling": "last"}],
+    ids=str,
+)
+def test_prompts_and_the_size_reach_every_format(monkeypatch, tmp_path, keywords):
+    """The checkpoint cuts its 10 dimensions to 8, and a flag overrules that either way."""
+    model, texts = task_files.loaded("tasks/bert-dense"), TEXTS[:2]
+    monkeypatch.setattr(loading, "load_model", lambda options: model)
+    monkeypatch.chdir(tmp_path)
+    Path("in.txt").write_text("".join(f"{text}\n" for text in texts))
+    readers = {
+        "out.npy": np.load,
+        "out.csv": lambda name: np.genfromtxt(name, np.float32, delimiter=",", names=True).tolist(),
+        "out.parquet": lambda name: pytest.importorskip("pyarrow.parquet").read_table(name)["embedding"].to_pylist(),
+    }
+    expected = model.embed(texts, **keywords)
+    for name, read in readers.items():
+        assert main(["embed", "model", "in.txt", "-o", name, *as_flags(keywords)]) == 0
+        vectors = np.float32(read(name))
+        np.testing.assert_array_equal(vectors[:, 1:] if name == "out.csv" else vectors, expected)
 
 
 def test_rerank(command):
@@ -78,10 +121,30 @@ def test_classify(command):
     assert results == [dataclasses.asdict(result) for result in model.classify(TEXTS)]
 
 
+def test_classify_reads_pairs_with_an_adapter_on_the_named_device(command, monkeypatch):
+    monkeypatch.chdir(ROOT)  # from where the adapter names its base
+    adapter, header = task_files.source("tasks/qwen3-adapter"), ["text", "text_pair"]
+    results, model = command("classify", adapter, header, PAIRS, "--text-pair", "text_pair", "--device", "cpu")
+    firsts, seconds = zip(*PAIRS, strict=True)
+    assert results == [dataclasses.asdict(result) for result in model.classify(firsts, text_pair=seconds)]
+    assert model._runner.devices == jax.local_devices(backend="cpu")[:1] and not command.stderr
+
+    monkeypatch.setattr(loading, "load_model", lambda options: model)
+    assert command("classify", adapter, header, PAIRS)[0] != results
+    assert "'text_pair' is not read; --text-pair 'text_pair' makes pairs" in command.stderr
+
+
+def test_tag(command, monkeypatch):
+    model = task_files.loaded("tasks/bert-tagger")
+    monkeypatch.setattr(loading, "load_model", lambda options: model)
+    results, _ = command("tag", TAGGER, ["text"], list(zip(TEXTS)))
+    assert [[jax_ops.Entity(**entity) for entity in row["entities"]] for row in results] == model.tag(TEXTS)
+    assert results[0]["entities"] and results[1] == {"entities": []}
+
+
 def test_generate_takes_every_keyword_as_a_flag(command):
     keywords = {"max_new_tokens": 5, "num_beams": 1, "temperature": 0.9, "top_k": 20, "top_p": 0.95, "seed": 3}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in keywords.items()]
-    results, model = command("generate", GPT2, ["prompt"], list(zip(TEXTS)), *flags)
+    results, model = command("generate", GPT2, ["prompt"], list(zip(TEXTS)), *as_flags(keywords))
     assert list(results[0]) == ["text", "ids", "finish_reason"]
     assert [(row["text"], row["ids"], row["finish_reason"]) for row in results] == [
         (result.text, list(result.ids), result.finish_reason) for result in model.generate(TEXTS, **keywords)
@@ -94,6 +157,7 @@ def test_generate_takes_every_keyword_as_a_flag(command):
         ("rerank", ENCODERS / "bert-reranker", ["query", "passage"], "float"),
         ("answer", ENCODERS / "bert-answerer", ["question", "context"], "string int64 int64 double"),
         ("classify", ENCODERS / "bert-classifier", ["text", "other"], "string struct"),
+        ("tag", TAGGER, ["text", "other"], "list"),
         ("generate", GPT2, ["prompt", "other"], "string list string"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -165,6 +229,8 @@ def test_what_the_model_refuses_is_one_line_in_the_commands_terms(command):
     assert command.stderr == f"jax-ops: error: {ENCODERS / 'bert'} cannot classify: its tasks are embed\n"
     command("embed", ENCODERS / "bert", ["text"], [["a"]], "--max-length", "9999")
     assert command.stderr.startswith("jax-ops: error: --max-length must lie between")
+    command("embed", DENSE, ["text"], [["a"]], "--prompt-name", "title")
+    assert command.stderr == "jax-ops: error: --prompt-name must be one of query, document, passage, got 'title'\n"
 
 
 def test_a_record_that_the_model_refuses_is_named_by_its_line(command, tmp_path, capsys):
@@ -197,10 +263,10 @@ def test_info(command, capsys):
 
 def test_a_terminal_gets_a_progress_bar_and_a_second_start_compiles_nothing(tmp_path):
     def embed(name, stderr):
-        arguments = [sys.executable, "-m", "jax_ops.cli", "embed", ENCODERS / "bert", "-o", tmp_path / name]
+        words = [sys.executable, "-m", "jax_ops.cli", "embed", ENCODERS / "bert", "-o", tmp_path / name]
         environment = {key: value for key, value in os.environ.items() if "COMPILATION_CACHE" not in key}
         environment["XDG_CACHE_HOME"] = str(tmp_path)
-        subprocess.run(arguments, input=b"a\nb\nc\n", stderr=stderr, env=environment, cwd=ROOT, check=True)
+        subprocess.run(words, input=b"a\nb\nc\n", stderr=stderr, env=environment, cwd=ROOT, check=True)
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "jax_ops").glob("*-cache")}
 
     screen, terminal = pty.openpty()
@@ -214,9 +280,9 @@ def test_a_terminal_gets_a_progress_bar_and_a_second_start_compiles_nothing(tmp_
 @pytest.mark.parametrize("task, model", [("embed", ENCODERS / "bert"), ("generate", GPT2)], ids=["embed", "generate"])
 def test_input_that_trickles_is_answered_as_it_comes_and_a_bad_record_loses_nothing(task, model, tmp_path):
     flags = ["--field", "text", *["--max-new-tokens", "1"] * (task == "generate")]
-    arguments = ["timeout", "600", sys.executable, "-m", "jax_ops.cli", task, model, *flags]
+    words = ["timeout", "600", sys.executable, "-m", "jax_ops.cli", task, model, *flags]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(arguments, cwd=ROOT, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, **pipes) as process:
+    with subprocess.Popen(words, cwd=ROOT, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, **pipes) as process:
         for number in range(3):
             process.stdin.write(b'{"id": %d, "text": "a"}\n' % number)
             process.stdin.flush()

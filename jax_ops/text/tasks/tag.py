@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -112,7 +113,7 @@ def _entities(text: str, tokens: Iterable[_Token]) -> list[Entity]:
     entities = []
     for run in _runs(tokens):
         start, end, label = run[0].start, run[-1].end, run[0].label.split("-", 1)[-1]
-        if label != _OUTSIDE:
+        if label != _OUTSIDE or math.isnan(run[0].probability):  # an overflow must not pass for "no entities"
             scores = [run[0].probability, *(token.probability for token in run[1:] if token.starts_word)]
             entities.append(Entity(text[start:end], label, start, end, statistics.fmean(scores)))
     return entities

@@ -86,7 +86,7 @@ def test_a_wrong_keyword_is_named_before_any_text_is_read(message, keywords):
         "linear.bias is not part of": {"2_Dense/config.json": {"bias": False}},
         "module_output_name = 'scores'": {"2_Dense/config.json": {"module_output_name": "scores"}},
         "pooling weightedmean is not supported": {"1_Pooling/config.json": {"pooling_mode": "weightedmean"}},
-        "truncate_dim must be a whole number": {"config_sentence_transformers.json": {"truncate_dim": "8"}},
+        "'truncate_dim' must be a whole number": {"config_sentence_transformers.json": {"truncate_dim": "8"}},
     }.items(),
 )
 def test_a_faulty_module_is_named(message, files, tmp_path):
