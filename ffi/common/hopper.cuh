@@ -277,14 +277,15 @@ __device__ inline void AwaitProducts(Registers&... registers) {
   if constexpr (8 * kBlocks == n && std::is_same_v<T, Float16>) JAX_OPS_WGMMA_OF("f16", n, __VA_ARGS__)
 
 // sum[64, n] += a[64, 16] * b[n, 16]^T for n = 8 * kBlocks, from shared memory. Without `accumulate` the sum
-// starts from zero.
-template <class T, int kBlocks>
+// starts from zero. With kTransposed, `b` lies as [16, n].
+template <class T, bool kTransposed = false, int kBlocks>
 __device__ inline void Wgmma(float (&sum)[kBlocks][4], uint64_t a, uint64_t b, bool accumulate) {
   static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16 || kBlocks == 24);
-  JAX_OPS_WGMMA(32, "%18", "%16, %17", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
-  JAX_OPS_WGMMA(64, "%34", "%32, %33", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
-  JAX_OPS_WGMMA(128, "%66", "%64, %65", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
-  JAX_OPS_WGMMA(192, "%98", "%96, %97", "0, 0", "l"(a), "l"(b), "r"(int{accumulate}));
+  const int keep = accumulate;
+  JAX_OPS_WGMMA(32, "%18", "%16, %17", "0, %19", "l"(a), "l"(b), "r"(keep), "n"(+kTransposed));
+  JAX_OPS_WGMMA(64, "%34", "%32, %33", "0, %35", "l"(a), "l"(b), "r"(keep), "n"(+kTransposed));
+  JAX_OPS_WGMMA(128, "%66", "%64, %65", "0, %67", "l"(a), "l"(b), "r"(keep), "n"(+kTransposed));
+  JAX_OPS_WGMMA(192, "%98", "%96, %97", "0, %99", "l"(a), "l"(b), "r"(keep), "n"(+kTransposed));
 }
 
 // sum[64, n] += a[64, 16] * b[16, n], with `a` in registers as for Mma.

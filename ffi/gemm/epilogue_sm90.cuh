@@ -3,6 +3,7 @@
 
 #include "common/reduce.cuh"
 #include "gemm/activation.cuh"
+#include "gemm/gelu_backward.h"
 #include "gemm/tiles_sm90.cuh"
 
 namespace jax_ops {
@@ -75,6 +76,12 @@ struct Epilogue {
           sum = activate(sum + Half(strip.bias[0][pair], odd));
           return kResidual ? sum + residual : sum;
         });
+  }
+
+  // The sums that went into the GELU come in as a residual would.
+  __device__ void WriteGeluGradient() {
+    Pass<true, true, true>(
+        [](float sum, int, const Strip<S>&, int, bool, float before) { return sum * GeluSlope(before); });
   }
 
   __device__ void WriteGated(const Params<T>& p) {

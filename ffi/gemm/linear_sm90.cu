@@ -8,6 +8,7 @@
 // which share the weights. With one it is a row of blocks, which share the input, and exchange the statistics
 // of their parts of each row.
 #include "gemm/epilogue_sm90.cuh"
+#include "gemm/linear_backward.h"
 
 namespace jax_ops {
 namespace {
@@ -37,12 +38,35 @@ __device__ void LoadOperands(Shared<S>& shared, const Params<T>& p) {
           LoadBox(stage.weight[part * S::kColumns], p.weight, full,
                   int2{step * kDepth, part * p.columns + place.column}, p.cluster_rows);
         }
+      } else if constexpr (kWeight && S::kBackward) {
+        const int own_depth = ClusterRank() * kDepth / p.cluster_rows;
+        for (int strip = 0; strip < S::kStrips; ++strip) {
+          LoadBox(stage.weight[strip * kDepth + own_depth], p.weight, full,
+                  int2{place.column + strip * S::kStripColumns, step * kDepth + own_depth}, p.cluster_rows);
+        }
       } else if (kWeight) {
         LoadBox(stage.weight[own_columns], p.weight, full, int2{step * kDepth, place.column + own_columns},
                 p.cluster_rows);
       }
     }
   }
+}
+
+// Each lane adds up a pair of a written strip's columns, while the strip is being stored.
+template <class S, class T>
+__device__ void SumColumns(const Strip<S>& strip, Place place, int column, const Params<T>& p) {
+  const int lane = threadIdx.x % 32, own = column + 2 * lane;
+  for (int slab = 0; slab < place.slabs && place.row + slab * kSlabRows < p.rows && own < p.columns; ++slab) {
+    const auto* pairs = reinterpret_cast<const uint32_t*>(strip.values[slab]) + lane % 4;
+    float2 sums{};
+#pragma unroll 16
+    for (int row = 0; row < kSlabRows; ++row) {
+      const float2 pair = UnpackPair<T>(pairs[Swizzled<S::kStripColumns>(row, lane / 4) / 4]);
+      sums.x += pair.x, sums.y += pair.y;
+    }
+    *reinterpret_cast<float2*>(p.slab_sums + int64_t{place.row / kSlabRows + slab} * p.columns + own) = sums;
+  }
+  FenceBeforeAsyncAccess();  // the next tile's residual overwrites what was read
 }
 
 template <class S, class T, bool kNorm>
@@ -78,12 +102,11 @@ __device__ void ServeStrip(Strip<S>& strip, int index, const Params<T>& p) {
         }
       }
       strip.written.Await(parity);
-      if (is_leader) {
-        for (int slab = 0; slab < place.slabs; ++slab) {
-          StoreBox(strip.values[slab], p.outs[out], {column, place.row + slab * kSlabRows});
-        }
-        AwaitStores();
+      for (int slab = 0; is_leader && slab < place.slabs; ++slab) {
+        StoreBox(strip.values[slab], p.outs[out], {column, place.row + slab * kSlabRows});
       }
+      if (S::kBackward && p.slab_sums) SumColumns(strip, place, column, p);
+      if (is_leader) AwaitStores();
       __syncwarp();
     }
   }
@@ -116,13 +139,16 @@ __device__ void MultiplyTiles(Shared<S>& shared, const Params<T>& p, int warp) {
 #pragma unroll 1
       for (int step = 0; step < p.steps; ++step, at.Advance()) {
         const uint64_t input = Descriptor<128>(shared.stages[at.stage].input),
-                       weight = Descriptor<128>(shared.stages[at.stage].weight);
+                       weight =
+                           Descriptor<128, S::kBackward ? kDepth * 128 : 16>(shared.stages[at.stage].weight);
+        constexpr int kWeightStride = S::kBackward ? 128 : 2;  // 16 of the depth, in a descriptor's units
         shared.ring.AwaitFull(at);
         BeginProducts();
 #pragma unroll
         for (int i = 0; i < kDepth / 16 * kSlabs; ++i) {
           const int k = i / kSlabs, slab = i % kSlabs;
-          Wgmma<T>(sums[slab], input + slab * kSlabRows * 128 / 16 + 2 * k, weight + 2 * k, true);
+          Wgmma<T, S::kBackward>(sums[slab], input + slab * kSlabRows * 128 / 16 + 2 * k,
+                                 weight + kWeightStride * k, true);
         }
         CommitProducts();
         AwaitProducts<1>();
@@ -144,7 +170,9 @@ __device__ void MultiplyTiles(Shared<S>& shared, const Params<T>& p, int warp) {
       epilogue.WriteNormalized(p, shared.statistics[warp]);
     } else if constexpr (S::kGated) {
       epilogue.WriteGated(p);
-    } else if (p.has_residual) {
+    } else if (S::kBackward && p.activation == Activation::kGelu) {
+      epilogue.WriteGeluGradient();
+    } else if (S::kBackward || p.has_residual) {
       epilogue.template Write<true>(unchanged);
     } else {
       if (p.out_count == 2 || p.activation == Activation::kNone) epilogue.template Write<false>(unchanged);
@@ -187,7 +215,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, S::kIsSmall ? 2 : 1)
 }
 
 template <class S, class T, bool kNorm>
-void LaunchLinear(const Cuda& cuda, const Linear& op, int cluster_rows, int cluster_columns) {
+void LaunchLinear(const Cuda& cuda, const Linear& op, int cluster_rows, int cluster_columns,
+                  float* slab_sums = nullptr) {
   const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1), depth = op.input.dim(-1);
   const auto kernel = HopperLinear<S, T, kNorm>;
   Grid grid{cluster_rows * cluster_columns, 3 * kWarpgroup, sizeof(Shared<S>),
@@ -200,18 +229,22 @@ void LaunchLinear(const Cuda& cuda, const Linear& op, int cluster_rows, int clus
     return TensorMap(tensor.as<T>() + part * columns,
                      {{columns, 1, S::kStripColumns}, {rows, tensor.dim(-1), kSlabRows}});
   };
-  const int weight_box = S::kGated ? S::kColumns : S::kColumns / cluster_rows;
+  const int weight_box = S::kGated ? S::kColumns : (S::kBackward ? kDepth : S::kColumns) / cluster_rows;
+  const int64_t weight_row = op.weight.dim(1);
   Params<T> p{
       .input = TensorMap(op.input.data, {{depth, 1, kDepth}, {rows, depth, S::kRows / cluster_columns}}),
-      .weight = TensorMap(op.weight.data, {{depth, 1, kDepth}, {op.weight.dim(0), depth, weight_box}}),
+      .weight =
+          TensorMap(op.weight.data, {{weight_row, 1, kDepth}, {op.weight.dim(0), weight_row, weight_box}}),
       .residual = op.residual ? strips_of(op.residual) : CUtensorMap{},
       .bias = op.bias.as<T>(),
+      .slab_sums = slab_sums,
       .norm_weight = Weights<T>(op.norm_weight),
       .norm_bias = Weights<T>(op.norm_bias),
       .epsilon = op.epsilon,
       .activation = op.activation,
       .has_residual = static_cast<bool>(op.residual),
       .out_count = op.pre_activation ? S::kParts + 1 : 1,
+      .rows = static_cast<int>(rows),
       .columns = static_cast<int>(columns),
       .steps = static_cast<int>(CeilDiv(depth, kDepth)),
       .cluster_rows = cluster_rows,
@@ -237,14 +270,18 @@ void LaunchWithoutNorm(const Cuda& cuda, const Linear& op) {
   }
 }
 
+// jax_ops/ops/linear/limits.py keeps other problems away.
+void RequireSupport(const Cuda& cuda, const Tensor& input, const Tensor& out) {
+  Require(cuda.capability == 90, "this program was compiled for a Hopper GPU");
+  Require(out.dim(-1) % 8 == 0 && input.dim(-1) % 8 == 0 && out.size(0, -1) < 1 << 30,
+          "the kernel does not take this shape");
+}
+
 }  // namespace
 
-// `_unsupported` in jax_ops/ops/linear/forward.py keeps other problems away.
 void Run(const Cuda& cuda, const Linear& op) {
-  Require(cuda.capability == 90, "this program was compiled for a Hopper GPU");
-  const int64_t rows = op.out.size(0, -1), columns = op.out.dim(-1);
-  Require(columns % 8 == 0 && op.input.dim(-1) % 8 == 0 && rows < 1 << 30,
-          "the kernel does not take this shape");
+  RequireSupport(cuda, op.input, op.out);
+  const int64_t columns = op.out.dim(-1);
   Require(!(op.pre_activation || op.gated) || op.activation != Activation::kNone, "there is no activation");
   DispatchHalf(op.input, [&]<class T> {
     if (op.norm_weight) {
@@ -256,6 +293,22 @@ void Run(const Cuda& cuda, const Linear& op) {
       LaunchWithoutNorm<Large, Small, T>(cuda, op);
     }
   });
+}
+
+void Run(const Cuda& cuda, const LinearBackward& op) {
+  RequireSupport(cuda, op.cotangent, op.out);
+  const Linear product{.input = op.cotangent,
+                       .weight = op.weight,
+                       .out = op.out,
+                       .activation = op.gelu_input ? Activation::kGelu : Activation::kNone,
+                       .residual = op.gelu_input ? op.gelu_input : op.addend};
+  const int64_t rows = op.out.size(0, -1), slabs = CeilDiv(rows, kSlabRows);
+  Require(!op.gelu_input || op.d_bias.Strips(slabs) == slabs, "the workspace is too small");
+  DispatchHalf(op.out, [&]<class T> {
+    LaunchLinear<LargeBackward, T, false>(cuda, product, rows > LargeBackward::kRows ? 2 : 1, 1,
+                                          op.d_bias.strips());
+  });
+  if (op.gelu_input) op.d_bias.Finish(cuda, slabs);
 }
 
 }  // namespace jax_ops

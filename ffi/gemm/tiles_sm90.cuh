@@ -10,36 +10,44 @@ inline constexpr int kDepth = 64;     // of k, in one stage
 inline constexpr int kSlabRows = 64;  // of one wgmma
 inline constexpr int kMaxCluster = 4;
 
+enum class Product { kPlain, kGated, kBackward };
+
 // A tile's result leaves in strips, each as wide as a TMA box can be.
-template <int kSlabCount, int kStripCount, int kStripWidth, int kStageCount, bool kIsGated = false>
+template <int kSlabCount, int kStripCount, int kStripWidth, int kStageCount,
+          Product kProduct = Product::kPlain>
 struct Shape {
   static constexpr int kSlabs = kSlabCount, kStrips = kStripCount, kStripColumns = kStripWidth,
                        kStages = kStageCount;
   static constexpr int kRows = kSlabs * kSlabRows, kColumns = kStrips * kStripColumns;
   // A gated tile multiplies by two parts of the weight, side by side: its columns' gates, then their values.
   // So a gate and its value meet in one thread.
-  static constexpr bool kGated = kIsGated;
+  static constexpr bool kGated = kProduct == Product::kGated;
   static constexpr int kParts = kGated ? 2 : 1, kWeightRows = kParts * kColumns;
+  // Backward, the weight lies as [depth, columns]. A stage holds a square of it for each strip.
+  static constexpr bool kBackward = kProduct == Product::kBackward;
+  static_assert(!kBackward || kStripColumns == kDepth);
   // Two blocks of small tiles fit a multiprocessor, so a chained kernel can load its weights during its
   // predecessor.
   static constexpr bool kIsSmall = kSlabs == 1;
 };
 using Large = Shape<2, 3, 64, 4>;  // 128 x 192, which divides every width of BERT and MiniLM
 using Small = Shape<1, 1, 32, 8>;  // spreads a few rows over all multiprocessors
-using LargeGated = Shape<2, 3, 32, 4, true>;
-using SmallGated = Shape<1, 1, 32, 6, true>;
+using LargeGated = Shape<2, 3, 32, 4, Product::kGated>;
+using SmallGated = Shape<1, 1, 32, 6, Product::kGated>;
+using LargeBackward = Shape<2, 3, 64, 4, Product::kBackward>;
 
 template <class T>
 struct Params {
   CUtensorMap input, weight, residual;
   CUtensorMap outs[3];  // the pre-activation's parts if it is wanted, then the result
   const T* bias;
+  float* slab_sums;  // optional: the result's column sums, for each slab of rows
   Weights<T> norm_weight, norm_bias;
   float epsilon;
   Activation activation;
   bool has_residual;
   int out_count;
-  int columns;                        // of the result
+  int rows, columns;                  // of the result
   int steps;                          // along k
   int cluster_rows, cluster_columns;  // in blocks; one of the two is 1
   // Counted in clusters. Tiles from `whole_tiles` on are halves, which shorten a last round that is mostly

@@ -5,9 +5,9 @@
 // An RMS norm has no mean(g). Each block is one strip of the column sums, and takes every gridDim.x-th group
 // of rows.
 #include "common/launch.cuh"
-#include "common/pack.cuh"
 #include "common/reduce.cuh"
 #include "norm/backward.h"
+#include "norm/dropout.cuh"
 
 namespace jax_ops {
 namespace {
@@ -20,6 +20,7 @@ struct Params {
   Weights<T> weight;
   const T *cotangent, *sum_cotangent;
   Out* d_sum;
+  T* d_dropped;
   float* strips;
   int64_t rows, width;
   float epsilon;
@@ -27,7 +28,7 @@ struct Params {
 };
 
 // kLanes threads share a row, and each holds up to kPacks loads of it. With kOffset the registers go to a
-// third column sum, and without it to the options of NormBackward.
+// third column sum and to dropout, and without it to the other options of NormBackward.
 template <int kLaneCount, int kPackCount, bool kHasOffset>
 struct Layout {
   static constexpr int kLanes = kLaneCount, kPacks = kPackCount, kColumns = kLanes * kPacks * kPack;
@@ -96,13 +97,21 @@ __global__ void __launch_bounds__(L::kBlock, L::ResidentBlocks(sizeof(T)))
       }
     }
     const float origin = centred ? terms[0] : 0;
+    const bool drops = L::kOffset && terms.mask.drops;
+    const float boost = L::kOffset ? terms.mask.hash.boost : 1;
+    uint32_t kept = drops ? 0 : ~0u;  // a bit for each of this thread's elements
+    if (drops) {
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack)
+        kept |= Drop(loaded[pack][0], terms.mask, column(pack)) << pack * kPack;
+    }
 
     float x[kPacks][kPack], weight[kPack], sum = 0;
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
-        x[pack][i] = loaded[pack][0][i];
+        x[pack][i] = loaded[pack][0][i] * boost;
 #pragma unroll
         for (int term = 1; term < Rows::kTerms; ++term) x[pack][i] += loaded[pack][term][i];
         x[pack][i] -= origin;
@@ -137,13 +146,17 @@ __global__ void __launch_bounds__(L::kBlock, L::ResidentBlocks(sizeof(T)))
         gradient[i] = scale * (__fmul_rn(dy[pack][i], weight[i]) - shift - normalised * stretch);
         sums[kDWeight][pack][i] += dy[pack][i] * normalised;
         sums[kDBias][pack][i] += dy[pack][i];
-        if constexpr (L::kOffset) {
-          sums[kDOffset][pack][i] += gradient[i];
-        } else {
-          gradient[i] += d_direct[pack][i];
-        }
+        if constexpr (!L::kOffset) gradient[i] += d_direct[pack][i];
       }
       Store(p.d_sum + row * width + column(pack), gradient);
+      if constexpr (L::kOffset) {
+#pragma unroll
+        for (int i = 0; i < kPack; ++i) {
+          gradient[i] = kept >> (pack * kPack + i) & 1 ? gradient[i] * boost : 0;
+          sums[kDOffset][pack][i] += gradient[i];
+        }
+        if (drops) Store(p.d_dropped + row * width + column(pack), gradient);
+      }
     }
   }
 
@@ -201,8 +214,9 @@ __global__ void __launch_bounds__(kThreads) GradientAnyWidth(Params<T, Out> p, R
       const float normalised = centred(i) * scale, gradient = scale * (g(i) - shift - normalised * stretch);
       strip[kDWeight * p.width + i] += dy[i] * normalised;
       strip[kDBias * p.width + i] += dy[i];
-      if (p.has_offset) strip[kDOffset * p.width + i] += gradient;
       const int64_t at = row * p.width + i;
+      if (p.has_offset) strip[kDOffset * p.width + i] += terms.mask(gradient, i);
+      if (p.d_dropped) p.d_dropped[at] = T(terms.mask(gradient, i));
       p.d_sum[at] = Out(p.sum_cotangent ? gradient + p.sum_cotangent[at] : gradient);
     });
   }
@@ -216,6 +230,7 @@ void Differentiate(const Cuda& cuda, const NormBackward& op, const Rows& rows,
                          .cotangent = op.cotangent.as<T>(),
                          .sum_cotangent = op.sum_cotangent.as<T>(),
                          .d_sum = op.d_sum.as<Out>(),
+                         .d_dropped = op.d_dropped.as<T>(),
                          .strips = op.sums.strips(),
                          .rows = op.d_sum.size(0, -1),
                          .width = rows.width,
@@ -234,7 +249,7 @@ void Differentiate(const Cuda& cuda, const NormBackward& op, const Rows& rows,
         L::ResidentBlocks(sizeof(T)));
   };
   const bool aligned = p.width % kPack == 0 && op.cotangent.aligned() && op.sum_cotangent.aligned() &&
-                       op.d_sum.aligned() && op.sums.partials.aligned() &&
+                       op.d_sum.aligned() && op.d_dropped.aligned() && op.sums.partials.aligned() &&
                        std::ranges::all_of(terms, [](const Tensor& term) { return term.aligned(); });
   if (!aligned || !DispatchAtLeast<kWidths...>(p.width, in_registers)) {
     run(GradientAnyWidth<T, Out, Rows>, kThreads, p.rows, 8);
@@ -246,9 +261,9 @@ void Differentiate(const Cuda& cuda, const NormBackward& op, const Rows& rows,
 void Run(const Cuda& cuda, const AddNormBackward& op) {
   const Tensor terms[] = {op.input, op.residual};
   DispatchFloat(op.input, [&]<class T> {
-    const AddNormRows<T> rows(op.input, op.residual);
+    const AddNormRows<T> rows(op.input, op.residual, op.dropout);
     if (op.norm.has_offset()) {
-      Differentiate<T, T, true, 768, 1024>(cuda, op.norm, rows, terms);
+      Differentiate<T, T, true, 384, 768, 1024>(cuda, op.norm, rows, terms);
     } else {
       Differentiate<T, T, false, 128, 384, 768, 1024, 2048, 4096, 8192>(cuda, op.norm, rows, terms);
     }

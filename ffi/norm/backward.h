@@ -6,8 +6,8 @@
 
 namespace jax_ops {
 
-// The rows of NormBackward::sums. kDOffset is the gradient of a bias that was added before the norm. It is
-// optional, and only for a layer norm without a sum_cotangent.
+// The rows of NormBackward::sums. kDOffset is the gradient of a bias that was added to the first term,
+// before its dropout. It is optional, and only for a layer norm without a sum_cotangent.
 enum NormSum { kDWeight, kDBias, kDOffset };
 
 struct NormBackward {
@@ -17,6 +17,7 @@ struct NormBackward {
   float epsilon;
   NormKind kind = NormKind::kLayer;
   Tensor sum_cotangent;  // of Norm::sum, if that was a result
+  Tensor d_dropped;      // with dropout, which needs kDOffset: the gradient of the first term
 
   bool has_offset() const { return sums.total.dim(0) > kDOffset; }
 };
@@ -24,6 +25,7 @@ struct NormBackward {
 struct AddNormBackward {
   Tensor input, residual;
   NormBackward norm;
+  InputDropout dropout;
 };
 
 // Its d_sum is float32, because LookupBackward goes on to add up many rows of it.

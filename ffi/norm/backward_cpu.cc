@@ -25,6 +25,7 @@ void Differentiate(const Cpu& cpu, const NormBackward& op, const Rows& rows) {
   const int64_t width = rows.width;
   const bool centred = op.kind == NormKind::kLayer, has_offset = op.has_offset();
   const T* sum_cotangent = op.sum_cotangent.as<T>();
+  T* d_dropped = op.d_dropped.as<T>();
   std::vector<float> weight(width);
   for (int64_t i = 0; i < width; ++i) weight[i] = Weights<T>(op.weight)[i];
 
@@ -47,7 +48,9 @@ void Differentiate(const Cpu& cpu, const NormBackward& op, const Rows& rows) {
       Out* d_sum = op.d_sum.as<Out>() + row * width;
       for (int64_t i = 0; i < width; ++i) {
         const float gradient = scale * (dy[i] - shift - x[i] * stretch);
-        if (has_offset) sums[kDOffset * width + i] += gradient;
+        const float of_first = terms.mask(gradient, i);
+        if (has_offset) sums[kDOffset * width + i] += of_first;
+        if (d_dropped) d_dropped[row * width + i] = T(of_first);
         d_sum[i] = Out(sum_cotangent ? gradient + sum_cotangent[row * width + i] : gradient);
       }
     }
@@ -57,8 +60,9 @@ void Differentiate(const Cpu& cpu, const NormBackward& op, const Rows& rows) {
 }  // namespace
 
 void Run(const Cpu& cpu, const AddNormBackward& op) {
-  DispatchFloat(op.input,
-                [&]<class T> { Differentiate<T, T>(cpu, op.norm, AddNormRows<T>(op.input, op.residual)); });
+  DispatchFloat(op.input, [&]<class T> {
+    Differentiate<T, T>(cpu, op.norm, AddNormRows<T>(op.input, op.residual, op.dropout));
+  });
 }
 
 void Run(const Cpu& cpu, const EmbeddingBackward& op) {

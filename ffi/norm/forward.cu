@@ -3,9 +3,8 @@
 // A layer norm takes values relative to the row's first one before the mean is formed. That keeps the digits
 // of a row with a large common offset, and makes a constant row exactly zero whatever the width.
 #include "common/launch.cuh"
-#include "common/pack.cuh"
 #include "common/reduce.cuh"
-#include "norm/norm.h"
+#include "norm/dropout.cuh"
 
 namespace jax_ops {
 namespace {
@@ -54,8 +53,12 @@ __global__ void __launch_bounds__(BlockThreads(kLanes)) NormInRegisters(Params<T
         loaded[pack][term] = LoadPack<kPack>(terms.rows[term] + column(pack));
     }
   }
+  if (terms.mask.drops) {
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) Drop(loaded[pack][0], terms.mask, column(pack));
+  }
   const auto summed = [&](int pack, int i) {
-    float value = loaded[pack][0][i];
+    float value = loaded[pack][0][i] * terms.mask.hash.boost;
 #pragma unroll
     for (int term = 1; term < Rows::kTerms; ++term) value += loaded[pack][term][i];
     return value;
@@ -142,8 +145,8 @@ void Normalize(const Cuda& cuda, const Norm& norm, const Rows& rows, std::span<c
 void Run(const Cuda& cuda, const AddNorm& op) {
   const Tensor terms[] = {op.input, op.residual};
   DispatchFloat(op.input, [&]<class T> {
-    Normalize<T, 128, 384, 768, 1024, 2048, 4096, 8192, 16384>(cuda, op.norm,
-                                                               AddNormRows<T>(op.input, op.residual), terms);
+    const AddNormRows<T> rows(op.input, op.residual, op.dropout);
+    Normalize<T, 128, 384, 768, 1024, 2048, 4096, 8192, 16384>(cuda, op.norm, rows, terms);
   });
 }
 

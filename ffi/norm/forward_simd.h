@@ -9,11 +9,12 @@ void Normalize(const Cpu& cpu, const Norm& norm, const Sources& sources) {
     const Scratch values(width);
     for (int64_t row = begin; row < end; ++row) {
       const auto terms = sources(row);
-      for (int64_t i = 0; i < width; i += kLanes) {
+      for (int64_t i = 0; !terms.mask.drops && i < width; i += kLanes) {
         Floats sum = Splat(terms.count ? 0 : NAN);
         for (int term = 0; term < terms.count; ++term) sum += Load(terms.rows[term] + i, width - i);
         Store(values + i, sum);
       }
+      for (int64_t i = 0; terms.mask.drops && i < width; ++i) values[i] = terms[i];
       if (norm.sum) Narrow(values, width, norm.sum.as<T>() + row * width);
       normalize(values, norm.out.as<T>() + row * width);
     }
@@ -21,8 +22,9 @@ void Normalize(const Cpu& cpu, const Norm& norm, const Sources& sources) {
 }
 
 void NormalizeSum(const Cpu& cpu, const AddNorm& op) {
-  DispatchFloat(op.input,
-                [&]<class T> { Normalize<T>(cpu, op.norm, AddNormRows<T>(op.input, op.residual)); });
+  DispatchFloat(op.input, [&]<class T> {
+    Normalize<T>(cpu, op.norm, AddNormRows<T>(op.input, op.residual, op.dropout));
+  });
 }
 
 void NormalizeLookups(const Cpu& cpu, const Embedding& op) {

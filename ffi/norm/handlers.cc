@@ -40,4 +40,22 @@ JAX_OPS_HANDLER(bert_add_norm_backward) {
   Run(device, AddNormBackward{input, residual, norm});
 }
 
+JAX_OPS_HANDLER(dropout_add_norm) {
+  const auto [input, residual, weight, bias, row_seeds] = call.operands<5>();
+  const Norm norm{weight, bias, call.result(), call.real("epsilon")};
+  Run(device, AddNorm{input, residual, norm, {row_seeds, call.precise("rate")}});
+}
+
+JAX_OPS_HANDLER(dropout_add_norm_backward) {
+  const auto [input, residual, weight, row_seeds, cotangent] = call.operands<5>();
+  const auto [d_input, d_residual, sums] = call.results<3>();
+  const NormBackward norm{.weight = weight,
+                          .cotangent = cotangent,
+                          .d_sum = d_residual,
+                          .sums = {sums, call.workspace},
+                          .epsilon = call.real("epsilon"),
+                          .d_dropped = d_input};
+  Run(device, AddNormBackward{input, residual, norm, {row_seeds, call.precise("rate")}});
+}
+
 }  // namespace jax_ops

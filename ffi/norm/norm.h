@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "common/devices.h"
+#include "common/dropout.h"
 #include "common/tensor.h"
 
 namespace jax_ops {
@@ -24,9 +25,16 @@ struct Norm {
   Tensor sum;  // an optional second result: the rows before the norm
 };
 
+// Of the input, before the residual is added.
+struct InputDropout {
+  Tensor row_seeds;  // optional
+  double rate = 0;
+};
+
 struct AddNorm {
   Tensor input, residual;  // the residual is optional
   Norm norm;
+  InputDropout dropout;
 };
 
 struct Embedding {
@@ -39,15 +47,26 @@ void Run(const Cuda& cuda, const AddNorm& op);
 void Run(const Cpu& cpu, const Embedding& op);
 void Run(const Cuda& cuda, const Embedding& op);
 
+struct RowMask {
+  bool drops = false;
+  uint32_t seed = 0;
+  DropoutHash hash;
+
+  HOST_DEVICE float operator()(float value, int64_t column) const {
+    return !drops ? value : hash.Keeps(seed, column) ? value * hash.boost : 0;
+  }
+};
+
 // The rows that add up to one row of a norm's input.
 template <class T, int kMost>
 struct Terms {
   const T* rows[kMost];
-  int count;  // 0 for a bad id: the result is a row of NaN
+  int count;     // 0 for a bad id: the result is a row of NaN
+  RowMask mask;  // of the first row
 
   HOST_DEVICE float operator[](int64_t column) const {
-    float sum = count ? 0.f : NAN;
-    for (int i = 0; i < kMost; ++i) {
+    float sum = count ? mask(rows[0][column], column) : NAN;
+    for (int i = 1; i < kMost; ++i) {
       if (i < count) sum += rows[i][column];
     }
     return sum;
@@ -59,11 +78,19 @@ struct AddNormRows {
   static constexpr int kTerms = 2;
   const T *input, *residual;
   int64_t width;
+  const uint32_t* seeds;
+  DropoutHash hash;
 
-  AddNormRows(const Tensor& input, const Tensor& residual)
-      : input(input.as<T>()), residual(residual.as<T>()), width(input.dim(-1)) {}
+  AddNormRows(const Tensor& input, const Tensor& residual, const InputDropout& dropout)
+      : input(input.as<T>()),
+        residual(residual.as<T>()),
+        width(input.dim(-1)),
+        seeds(dropout.row_seeds.as<uint32_t>()),
+        hash(dropout.rate) {}
   HOST_DEVICE Terms<T, kTerms> operator()(int64_t row) const {
-    return {{input + row * width, residual ? residual + row * width : nullptr}, residual ? 2 : 1};
+    return {.rows = {input + row * width, residual ? residual + row * width : nullptr},
+            .count = residual ? 2 : 1,
+            .mask = {seeds != nullptr, seeds ? seeds[row] : 0, hash}};
   }
 };
 

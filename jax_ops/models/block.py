@@ -9,8 +9,8 @@ from flax import nnx
 from jax_ops._core import Implementation, chain
 from jax_ops.engine.protocol import Cache
 from jax_ops.models.attention import Attention, split_heads
-from jax_ops.models.fusion import Fusion, Part, is_own_linear, is_own_norm
-from jax_ops.models.parts import Initializer, Linear, Norm, dropout, split_key
+from jax_ops.models.fusion import Fusion, is_own_linear, is_own_norm
+from jax_ops.models.parts import Dropout, Initializer, Linear, Norm, split_key
 from jax_ops.models.spec import Spec
 from jax_ops.ops.linear.reference import sums_per_output
 
@@ -53,46 +53,28 @@ class Block(nnx.Module):
         """The hidden states `[T, E]` after this block, and its cache with their keys and values."""
         spec, rates, fuse = self.spec, self.spec.dropout, Fusion(implementation)
         attention_key, out_key, inner_key, down_key = split_key(dropout_key, 4)
-        out_norm = self.attention_norm if spec.norm_place == "after" else self.attention_out_norm
+        drop_out = Dropout.draw(len(x), rates.attention_out, out_key)
+        drop_inner = Dropout.draw(len(x), rates.inner, inner_key)
+        drop_down = Dropout.draw(len(x), rates.down, down_key)
 
-        qkv = self._branch(fuse, self.attention_norm, self.qkv, x)
-        qkv = qkv.reshape(len(x), spec.num_heads + 2 * spec.num_kv_heads, spec.head_size)
-        context, cache = attention(spec, self._norm_heads(fuse, qkv), cache, attention_key, implementation)
-        context = jax.lax.collapse(context, 1)
-        x = self._merge(fuse, self.attention_out, out_norm, context, x, rates.attention_out, out_key)
+        def attend(qkv: jax.Array) -> tuple[jax.Array, Cache | None]:
+            qkv = qkv.reshape(len(qkv), spec.num_heads + 2 * spec.num_kv_heads, spec.head_size)
+            context, new_cache = attention(spec, self._norm_heads(fuse, qkv), cache, attention_key, implementation)
+            return jax.lax.collapse(context, 1), new_cache
 
-        inner = self._branch(fuse, self.mlp_norm, self.up, x, spec.activation)
-        inner = dropout(inner, rates.inner, inner_key)
-        x = self._merge(fuse, self.down, self.down_norm, inner, x, rates.down, down_key)
+        if spec.norm_place == "after":
+            qkv, x = fuse.linear_and_input(self.qkv, x)
+            context, cache = attend(qkv)
+            x = fuse.linear_add_norm(self.attention_out, drop_out, self.attention_norm, context, x)
+            x = fuse.feed_forward_add_norm(
+                self.up, spec.activation, drop_inner, self.down, drop_down, self.down_norm, x
+            )
+        else:
+            context, cache = attend(fuse.norm_linear(self.attention_norm, self.qkv, x))
+            x = fuse.linear_norm_add(self.attention_out, self.attention_out_norm, drop_out, context, x)
+            inner = drop_inner(fuse.norm_linear(self.mlp_norm, self.up, x, spec.activation))
+            x = fuse.linear_norm_add(self.down, self.down_norm, drop_down, inner, x)
         return x, cache
-
-    def _branch(
-        self, fuse: Fusion, norm: Part | None, linear: Part, x: jax.Array, activation: str | None = None
-    ) -> jax.Array:
-        """The start of a half, which reads the residual stream."""
-        if self.spec.norm_place == "after":
-            return fuse.linear(linear, x, activation)
-        return fuse.norm_linear(norm, linear, x, activation)
-
-    def _merge(
-        self,
-        fuse: Fusion,
-        linear: Part,
-        norm: Part | None,
-        x: jax.Array,
-        residual: jax.Array,
-        rate: float,
-        key: jax.Array | None,
-    ) -> jax.Array:
-        """The end of a half, which adds to the residual stream."""
-        drops = key is not None and rate > 0
-        if self.spec.norm_place == "after":
-            if drops:
-                return fuse.add_norm(norm, dropout(fuse.linear(linear, x), rate, key), residual)
-            return fuse.linear_add_norm(linear, norm, x, residual)
-        if drops or norm is not None:
-            return residual + dropout(fuse.norm(norm, fuse.norm_linear(None, linear, x)), rate, key)
-        return fuse.linear_add(linear, x, residual)
 
     def _norm_heads(self, fuse: Fusion, qkv: jax.Array) -> jax.Array:
         if self.query_norm is None and self.key_norm is None:

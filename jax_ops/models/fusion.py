@@ -4,20 +4,27 @@ Any other module in their place, such as a wrapper or a subclass, is called with
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 
 from jax_ops._core import Implementation
-from jax_ops.models.parts import Linear, Norm
-from jax_ops.ops.add_norm import bert_add_norm
-from jax_ops.ops.linear.forward import linear_add_norm
+from jax_ops.models.parts import Dropout, Linear, Norm
+from jax_ops.ops.add_norm import dropout_add_norm
+from jax_ops.ops.linear.post_norm import FEED_FORWARD_ADD_NORM, LINEAR_AND_INPUT, LINEAR_DROPOUT_ADD_NORM
 from jax_ops.ops.linear.reference import ACTIVATIONS
 from jax_ops.ops.linear.step import step_linear
 
 Part = Callable[[jax.Array], jax.Array]
+
+
+class _LayerNorm(NamedTuple):
+    weight: jax.Array
+    bias: jax.Array
+    epsilon: float
 
 
 def is_own_linear(part: object) -> TypeGuard[Linear]:
@@ -69,28 +76,54 @@ class Fusion:
             implementation=self.implementation,
         )
 
-    def linear_add(self, linear: Part, x: jax.Array, residual: jax.Array) -> jax.Array:
-        if is_own_linear(linear):
+    def linear_norm_add(
+        self, linear: Part, norm: Part | None, dropout: Dropout, x: jax.Array, residual: jax.Array
+    ) -> jax.Array:
+        if is_own_linear(linear) and norm is None and not dropout.drops:
             return step_linear(x, *linear.operands(x.dtype), residual=residual, implementation=self.implementation)
-        return residual + self.linear(linear, x)
+        return residual + dropout(self.norm(norm, self.norm_linear(None, linear, x)))
 
-    def add_norm(self, norm: Part | None, x: jax.Array, residual: jax.Array) -> jax.Array:
-        if (operands := _biased_layer_norm(norm, x)) is None:
-            return self.norm(norm, x + residual)
-        return bert_add_norm(x, residual, *operands, implementation=self.implementation)
+    def linear_and_input(self, linear: Part, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Whoever takes `x` from here as the residual has its cotangent added inside the backward product."""
+        if not self._joins(linear):
+            return self.linear(linear, x), x
+        out, x = LINEAR_AND_INPUT(x, *linear.operands(x.dtype), implementation=self.implementation)
+        return out, x
 
-    def linear_add_norm(self, linear: Part, norm: Part | None, x: jax.Array, residual: jax.Array) -> jax.Array:
-        operands = _biased_layer_norm(norm, x)
-        # The one kernel takes only some widths, so whoever insists on kernels gets the two.
-        if operands is None or not is_own_linear(linear) or self.implementation == "kernel":
-            return self.add_norm(norm, self.linear(linear, x), residual)
-        weight, bias = linear.operands(x.dtype)
-        return linear_add_norm(x, weight, bias, residual, *operands, implementation=self.implementation)
+    def linear_add_norm(
+        self, linear: Part, dropout: Dropout, norm: Part | None, x: jax.Array, residual: jax.Array
+    ) -> jax.Array:
+        if (ln := _biased_layer_norm(norm, x)) is None:
+            return self.norm(norm, dropout(self.linear(linear, x)) + residual)
+        if not self._joins(linear):
+            return dropout_add_norm(self.linear(linear, x), residual, *ln, *dropout, implementation=self.implementation)
+        return self._ending_in_norm(LINEAR_DROPOUT_ADD_NORM, dropout, ln, x, *linear.operands(x.dtype), residual)
+
+    def feed_forward_add_norm(
+        self, up: Part, activation: str, inner: Dropout, down: Part, dropout: Dropout, norm: Part | None, x: jax.Array
+    ) -> jax.Array:
+        ln = _biased_layer_norm(norm, x)
+        if ln is None or inner.drops or not self._joins(up) or not self._joins(down):
+            return self.linear_add_norm(down, dropout, norm, inner(self.linear(up, x, activation)), x)
+        weights = *up.operands(x.dtype), *down.operands(x.dtype)
+        return self._ending_in_norm(
+            functools.partial(FEED_FORWARD_ADD_NORM, activation=activation), dropout, ln, x, *weights
+        )
+
+    def _joins(self, linear: Part) -> TypeGuard[Linear]:
+        """A joined op picks its kernels by the shapes, so whoever insists on kernels gets the single ones."""
+        return is_own_linear(linear) and self.implementation != "kernel"
+
+    def _ending_in_norm(
+        self, op: Callable[..., jax.Array], dropout: Dropout, ln: _LayerNorm, *operands: jax.Array | None
+    ) -> jax.Array:
+        options = {"epsilon": ln.epsilon, "rate": dropout.rate, "implementation": self.implementation}
+        return op(*operands, ln.weight, ln.bias, dropout.row_seeds, **options)
 
 
-def _biased_layer_norm(norm: Part | None, x: jax.Array) -> tuple[jax.Array, jax.Array, float] | None:
-    """The weight, bias and epsilon of the one kind of norm that is fused with a residual sum."""
+def _biased_layer_norm(norm: Part | None, x: jax.Array) -> _LayerNorm | None:
+    """The one kind of norm that is fused with a residual sum."""
     if not is_own_norm(norm) or norm.spec.kind != "layer":
         return None
     weight, bias = norm.wide_operands(x.dtype)
-    return None if bias is None else (weight, bias, norm.spec.epsilon)
+    return None if bias is None else _LayerNorm(weight, bias, float(norm.spec.epsilon))

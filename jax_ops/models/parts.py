@@ -1,6 +1,7 @@
 """The smallest modules. Each computes in the type of its input, whatever type its weights have."""
 
 import dataclasses
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_ops._core import Implementation
 from jax_ops.models.spec import NormSpec
-from jax_ops.ops.attention.variant import dropout_keeps
+from jax_ops.ops.dropout import drop, seeds_of_rows
 from jax_ops.ops.linear.forward import linear
 from jax_ops.ops.norm import layer_norm, rms_norm
 
@@ -71,13 +72,28 @@ class Norm(nnx.Module):
         return layer_norm(x, weight, bias, self.spec.epsilon, implementation=implementation)
 
 
+class Dropout(NamedTuple):
+    """One draw of dropout for `[T, E]`. Without `row_seeds` it drops nothing."""
+
+    row_seeds: jax.Array | None = None
+    rate: float = 0.0
+
+    @classmethod
+    def draw(cls, rows: int, rate: float, key: jax.Array | None) -> Self:
+        if key is None or not rate:
+            return cls()
+        return cls(seeds_of_rows(jax.random.bits(key, (), jnp.uint32), jnp.arange(rows)), float(rate))
+
+    @property
+    def drops(self) -> bool:
+        return self.row_seeds is not None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return drop(x, self.row_seeds, self.rate)
+
+
 def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
-    if key is None or not rate:
-        return x
-    # Attention's hash, which takes a tenth of the operations that JAX's generator spends on an element.
-    seed = jax.random.bits(key, (), jnp.uint32)
-    rows, columns = jnp.indices(x.shape, sparse=True)
-    return jnp.where(dropout_keeps(seed, rows, columns, rate), x / (1 - rate), 0)
+    return Dropout.draw(len(x), rate, key)(x)
 
 
 def split_key(key: jax.Array | None, count: int) -> list[jax.Array | None]:

@@ -27,7 +27,7 @@ def normalize(x: jax.Array, weight: jax.Array, bias: jax.Array | None, epsilon: 
 
 def column_sums_workspace(problem: Problem, platform: str) -> int:
     """Room for `ColumnSums` (ffi/common/column_sums.h), for an op whose results are rows and their sums."""
-    rows, sums = problem.results
+    rows, *_, sums = problem.results
     return min(math.prod(rows.shape[:-1]), 512) * 4 * math.prod(sums.shape)
 
 

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import jax_ops
+from jax_ops._core import gpus
+from jax_ops.ops.linear import post_norm
 from jax_ops.ops.linear.forward import linear, linear_add_norm
 from tests.ops.cases.attention import level_scores
+from tests.ops.cases.norm import dropout
 from tests.ops.gradient_oracle import attention_and_gradients
 from tests.ops.spec import Draw, offsets
 from tests.ops.test_contract import assert_close, assert_fair_yardstick
@@ -39,6 +42,48 @@ def test_feed_forward_gradients_are_as_exact_as_plain_jnp(dtype):
     compiled = jax.jit(functools.partial(pull_back, fused)).lower(*args).compile()
     assert "jax_ops_gelu_backward" in compiled.as_text() and "jax_ops_bert_add_norm_backward" in compiled.as_text()
     expected, yardstick = plain_gradients(*map(np.float32, args)), plain_gradients(*args)
+    assert_fair_yardstick(yardstick, expected, dtype)
+    assert_close(compiled(*args), expected, 2e-5, yardstick)
+
+
+@pytest.mark.parametrize(
+    "dtype, rows, activation, rate",
+    [
+        ("float32", 70, "gelu", 0.2),
+        ("float32", 70, "swiglu", 0),
+        pytest.param("bfloat16", 8200, "gelu", 0.2, marks=pytest.mark.gpu),
+        pytest.param("float16", 8200, "gelu", 0, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_joined_stretches_of_a_post_norm_block_have_the_gradients_of_plain_jnp(dtype, rows, activation, rate):
+    d, size, wide = Draw(dtype, "post norm"), 256, 320
+    shapes = [(size, size), (size, size), (wide * (2 if activation == "swiglu" else 1), size), (size, wide)]
+    layers = [(d.floats(n, k, scale=k**-0.5), d.floats(n)) for n, k in shapes]
+    args = d.floats(rows, size, scale=0.1), d.floats(rows, size), *layers, tuple(d.floats(2, size))
+    seeds = d.rng.integers(2**32, size=(2, rows), dtype=np.uint32)
+    masks = dropout(np.ones((2, rows, size)), seeds, rate).astype(np.float32)
+
+    def joined(x, first, second, up, down, norm):
+        how, own_seeds = {"epsilon": 1e-5, "rate": float(rate)}, seeds if rate else [None, None]
+        mixed, x = post_norm.LINEAR_AND_INPUT(x, *first)
+        x = post_norm.LINEAR_DROPOUT_ADD_NORM(mixed, *second, x, *norm, own_seeds[0], **how)
+        return post_norm.FEED_FORWARD_ADD_NORM(x, *up, *down, *norm, own_seeds[1], activation=activation, **how)
+
+    def plain(x, first, second, up, down, norm):
+        apply = lambda x, weight, bias: jnp.inner(x, weight, precision="highest") + bias
+        merge = lambda y, mask, x: jax_ops.ref_bert_add_norm((y * mask).astype(x.dtype), x, *norm)
+        x = merge(apply(apply(x, *first), *second), masks[0], x)
+        sums = apply(x, *up)
+        inner = jax.nn.gelu(sums, False) if activation == "gelu" else jax.nn.silu(sums[:, :wide]) * sums[:, wide:]
+        return merge(apply(inner, *down), masks[1], x)
+
+    gradients = lambda function: jax.jit(lambda *args: jax.tree.leaves(pull_back(function, *args)))
+    compiled = gradients(joined).lower(*args).compile()
+    handlers = ["dropout_add_norm_backward" if rate else "bert_add_norm_backward"]
+    if rows > 1000 and gpus.common().capability == 90:
+        handlers += ["linear_backward_add", "linear_backward_gelu"]
+    assert all(f"jax_ops_{name}" in compiled.as_text() for name in handlers)
+    expected, yardstick = gradients(plain)(*jax.tree.map(np.float32, args)), gradients(plain)(*args)
     assert_fair_yardstick(yardstick, expected, dtype)
     assert_close(compiled(*args), expected, 2e-5, yardstick)
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core.arguments import as_real, as_size, as_static, axis_size
+from jax_ops.ops import dropout
 
 UNBOUNDED = 2**29  # Window::kUnbounded in ffi/attention/variant.h
 TABLE_TERMS = "alibi_slopes: Weight[H]?, relative_bias: F32[H W]?, sinks: Weight[H]?"
@@ -115,7 +116,8 @@ class Variant:
         """After dropout, for queries in `rows[Sq]` and keys at `places[Sk]` of their sequence."""
         if self.dropout_seeds is None:
             return probabilities
-        keeps = dropout_keeps(self.dropout_seeds[:, None, None], rows[:, None], places, self.dropout_rate)
+        row_seeds = dropout.seeds_of_rows(self.dropout_seeds[:, None, None], rows[:, None])
+        keeps = dropout.keeps(row_seeds, places, self.dropout_rate)
         return jnp.where(keeps, probabilities / (1 - self.dropout_rate), 0)
 
 
@@ -140,22 +142,6 @@ def masked_softmax_with_lse(
         total += jnp.exp(sink - top)
     divisor = jnp.where(total == 0, 1, total)
     return weights / divisor, jnp.where(total == 0, -jnp.inf, top + jnp.log(divisor))[..., 0]
-
-
-def dropout_keeps(seeds: jax.Array, rows: jax.Array, keys: jax.Array, rate: float) -> jax.Array:
-    """Whether a probability survives, given its head's seed, its query's row and its key's place.
-
-    ffi/attention/dropout.h computes the same hash.
-    """
-
-    def mix(x: jax.Array) -> jax.Array:
-        x = (x ^ (x >> 16)) * jnp.uint32(0x7FEB352D)
-        x = (x ^ (x >> 15)) * jnp.uint32(0x846CA68B)
-        return x ^ (x >> 16)
-
-    row_seeds = mix(seeds ^ mix(rows.astype(jnp.uint32)))
-    bits = mix(row_seeds + keys.astype(jnp.uint32) * jnp.uint32(0x9E3779B9))
-    return (bits >> 8) >= int(rate * 2**24)
 
 
 def check_head_groups(op_name: str, heads: int, kv_heads: int) -> None:

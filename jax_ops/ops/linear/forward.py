@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._core import Chainable, Implementation, Op, Problem, twin
-from jax_ops._core.gpus import HOPPER
 from jax_ops.ops.add_norm import bert_add_norm
 from jax_ops.ops.linear.backward import linear_add_norm_backward, linear_backward, linear_residual_backward
+from jax_ops.ops.linear.limits import dot_is_faster, gemm_unsupported
 from jax_ops.ops.linear.reference import ACTIVATIONS, matmul_precision, sums_per_output, unrounded_sums
 from jax_ops.ops.norm import normalize
 
@@ -82,31 +82,15 @@ def _linear_then_add_norm(
 _NORM_WIDTHS = (384, 768)  # rows that fill a cluster of the CUDA GEMM
 
 
-def _dot_is_faster(problem: Problem, platform: str) -> bool:
-    """The CUDA GEMM reads the weights again for each band of rows, so they must fit the L2 cache."""
-    return platform == "cuda" and problem["n"] * problem["k"] > 8 << 20
-
-
 def _separate_norm_is_faster(problem: Problem, platform: str) -> bool:
     """The fused norm comes only with large tiles, which a few rows cannot spread over the GPU."""
     return platform == "cuda" and math.prod(problem["..."]) * problem["n"] < 1 << 20
 
 
-def _unsupported(problem: Problem, platform: str) -> str | None:
-    if platform != "cuda":
-        return None
-    if not problem.gpu or problem.gpu.capability != HOPPER or problem["Float"] == jnp.float32:
-        return "the CUDA GEMM is for float16 and bfloat16 on Hopper"
-    n, k = problem["n"], problem["k"]
-    if n % 32 or k % 8 or not k:
-        return f"the CUDA GEMM needs n to be a multiple of 32 and k of 8, got n = {n} and k = {k}"
-    return None
-
-
 def _norm_unsupported(problem: Problem, platform: str) -> str | None:
     if platform == "cuda" and problem["n"] not in _NORM_WIDTHS:
         return f"the CUDA GEMM normalises rows of 384 or 768, got {problem['n']}"
-    return _unsupported(problem, platform)
+    return gemm_unsupported(problem, platform)
 
 
 def _check_halves(problem: Problem) -> None:
@@ -122,8 +106,8 @@ _OPERANDS = "input: Float[... k], weight: Float[n k], bias: Float[n]?"
 _gemm = functools.partial(
     Op,
     independent=["..."],
-    unsupported=_unsupported,
-    prefer_reference=_dot_is_faster,
+    unsupported=gemm_unsupported,
+    prefer_reference=dot_is_faster,
     chainable=Chainable(awaited=["input"]),
 )
 
@@ -156,7 +140,7 @@ _LINEAR_ADD_NORM = _gemm(
 )
 
 
-def _saving_sums(
+def linear_saving_sums(
     *operands: jax.Array | None, activation: str, parts: int, implementation: Implementation
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     if activation == "none":
@@ -183,7 +167,7 @@ def _saving_projection(
     return out, (projected,)
 
 
-_LINEAR.define_vjp(linear_backward, _saving_sums)
+_LINEAR.define_vjp(linear_backward, linear_saving_sums)
 _LINEAR_RESIDUAL.define_vjp(linear_residual_backward)
 _LINEAR_ADD_NORM.define_vjp(linear_add_norm_backward, _saving_projection)
 

@@ -3,6 +3,7 @@ from scipy.special import erfc, expit
 
 import jax_ops
 from jax_ops._core import gpus
+from jax_ops.ops.linear import backward
 from jax_ops.ops.linear import forward as linear
 from tests.ops.cases.norm import layer_norm
 from tests.ops.spec import Args, Spec
@@ -54,6 +55,32 @@ def has_gemm(platform, arrays):
         gpus.common().capability == 90 and arrays[1].itemsize == 2 and n % 32 == 0 and k % 8 == 0
     )
 
+
+def pulled_back(*rows, n, k):
+    return lambda d: Args(d.floats(*rows, n), d.floats(n, k, scale=n**-0.5), d.floats(*rows, k, scale=2))
+
+
+def linear_backward_gelu(cotangent, weight, sums, implementation=None):
+    """The bias's gradient is a sum of rounded rows, so it is given their type, and their tolerance."""
+    d_sums, d_bias = backward.activation_gradients_through(
+        cotangent, weight, sums, "gelu", implementation=implementation
+    )
+    return d_sums, d_bias.astype(sums.dtype)
+
+
+def gelu_backward_oracle(cotangent, weight, x):
+    d_sums = cotangent @ weight * (erfc(-x / np.sqrt(2)) / 2 + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi))
+    return d_sums, d_sums.reshape(-1, x.shape[-1]).sum(0)
+
+
+BACKWARD = {
+    "has_kernel": lambda platform, arrays: platform == "cuda" and has_gemm(platform, arrays),
+    "cases": {
+        "two row axes": pulled_back(2, 5, n=32, k=24),
+        "one band of rows": pulled_back(65, n=96, k=200),
+        "many rounds": pulled_back(4289, n=160, k=1544),
+    },
+}
 
 # On Hopper, a few rows take the small tiles. Many take the large ones: several to a block, and ragged at each edge.
 SPECS = [
@@ -108,4 +135,6 @@ SPECS = [
             "narrow": normalised(5, n=40, k=24),
         },
     ),
+    Spec(backward.linear_backward_add, lambda cotangent, weight, addend: cotangent @ weight + addend, **BACKWARD),
+    Spec(linear_backward_gelu, gelu_backward_oracle, **BACKWARD),
 ]

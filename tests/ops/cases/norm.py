@@ -1,6 +1,7 @@
 import numpy as np
 
 import jax_ops
+from jax_ops.ops.add_norm import dropout_add_norm
 from tests.ops.spec import Args, Spec
 
 
@@ -35,6 +36,21 @@ def add_norm(*shape, weights=None, **how):
     def case(d):
         weight, bias = (d.floats(shape[-1]).astype(weights or d.dtype) for _ in range(2))
         return Args(d.floats(*shape), d.floats(*shape), weight, bias, **how)
+
+    return case
+
+
+def dropout(x, row_seeds, rate):
+    bits = row_seeds[..., None] + np.arange(x.shape[-1], dtype=np.uint32) * np.uint32(0x9E3779B9)
+    for shift, factor in (16, 0x7FEB352D), (15, 0x846CA68B), (16, 1):
+        bits = (bits ^ bits >> shift) * np.uint32(factor)
+    return x * (bits // 256 >= int(rate * 2**24)) / (1 - rate)
+
+
+def dropped(*shape, rate=0.3, weights=None):
+    def case(d):
+        seeds = d.rng.integers(2**32, size=shape[:-1], dtype=np.uint32)
+        return Args(*add_norm(*shape, weights=weights)(d).arrays, 1e-5, seeds, rate)
 
     return case
 
@@ -134,6 +150,17 @@ SPECS = [
             "ln_weight must be bfloat16 or float32, got float16": add_norm(2, 4, weights=np.float16),
             "input must be float32 or float16 or bfloat16, got int32": lambda d: Args(*[d.ints(3, 4)] * 4),
         },
+    ),
+    Spec(
+        dropout_add_norm,
+        lambda x, residual, w, b, epsilon, seeds, rate: layer_norm(dropout(x, seeds, rate) + residual, w, b, epsilon),
+        cases={
+            "two row axes": dropped(3, 5, 64),
+            "float32 weights": dropped(301, 768, rate=0.1, weights=np.float32),
+            "several rows to a warp": dropped(2101, 376, rate=0.9),
+            **{f"width {width}": dropped(9, width) for width in (7, 1024, 2056)},
+        },
+        backward=("float32 weights", "several rows to a warp", "width 7", "width 1024"),
     ),
     Spec(
         jax_ops.bert_embedding,
