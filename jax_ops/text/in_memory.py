@@ -33,8 +33,8 @@ def copy_for_inference(module: Transformer, dtype: np.dtype, device: jax.Device)
     """With its adapters merged. It shares no buffer with `module`, whose next training step may donate them."""
 
     def place(weight: jax.Array | np.ndarray) -> jax.Array:
-        if isinstance(weight, jax.Array) and weight.is_fully_replicated:  # perhaps over other hosts too
-            weight = weight.addressable_data(0)
+        if isinstance(weight, jax.Array):  # `device_put` alone would leave an explicit mesh in its type
+            weight = weight.addressable_data(0) if weight.is_fully_replicated else np.asarray(weight)
         placed: jax.Array = jax.device_put(weight, device)
         return placed
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 
 import jax
 import numpy as np
@@ -43,6 +44,8 @@ def load(
     Returns:
         The model. Its `tasks` tell which of its methods it can serve.
     """
+    if not isinstance(source, str | os.PathLike | Transformer):
+        raise TypeError(f"source must be a hub id, a folder or a module of jax_ops.models, got {type(source).__name__}")
     device = find_device(device)
     if dtype is None:
         dtype = source.dtype if isinstance(source, Transformer) else _default_dtype(device)

@@ -23,9 +23,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* truncated to")
 DENSE = "tasks/bert-dense"
 
 
-def test_a_module_is_evaluated_between_steps_that_donate_it():
-    everywhere = NamedSharding(mesh := jax.make_mesh((jax.device_count(),), ("data",)), PartitionSpec())
-    module = jax.device_put(models.from_pretrained(source(DENSE)), everywhere)
+@pytest.mark.parametrize("axis", [None, "data"], ids=["replicated", "sharded"])
+def test_a_module_is_evaluated_between_steps_that_donate_it(axis):
+    mesh = jax.make_mesh((jax.device_count(),), ("data",))
+
+    def place(weight):
+        return jax.device_put(weight, NamedSharding(mesh, PartitionSpec(None if len(weight) % mesh.size else axis)))
+
+    module = jax.tree.map(place, models.from_pretrained(source(DENSE)))
     step = jax.jit(lambda module: jax.tree.map(lambda weight: 1.5 * weight, module), donate_argnums=0)
     with jax.set_mesh(mesh):
         before, donated = jax_ops.load(module), jax.tree.leaves(module)
@@ -53,6 +58,8 @@ def test_a_module_that_cannot_be_loaded_is_told_why():
     module = models.from_pretrained(source(DENSE))
     with pytest.raises(ValueError, match="the Bert module is in memory, and has no revision 'main'"):
         jax_ops.load(module, "main")
+    with pytest.raises(TypeError, match=r"a module of jax_ops\.models, got State"):
+        jax_ops.load(nnx.state(module))
     with pytest.raises(ValueError, match="the Bert module has no tokenizer"):
         jax_ops.load(nnx.eval_shape(lambda: models.Bert(json.loads(module.config.original), rngs=nnx.Rngs(0))))
 

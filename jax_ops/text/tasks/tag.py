@@ -80,22 +80,20 @@ class Tagger:
                     waiting.append(window)
                     yield pipeline.template.single(window.ids), limit
 
-        def tokens_of_a_text(window: Window, result: NDArray[np.float32]) -> Iterator[_Token]:
-            """Two windows meet in the middle of their overlap, so a token has its label from where it sees most."""
-            first = 0
-            while not window.is_last:
-                yield from self._tokens(window, result, first, width - overlap + overlap // 2)
-                first, result = overlap // 2, next(results)
-                window = waiting.popleft()
-            yield from self._tokens(window, result, first, len(window.ids))
-
         results = pipeline.runner.run(BestLabels(), map(rows, pipeline.rows.whole_texts(texts)), limit)
-        return (_entities(waiting[0].text, tokens_of_a_text(waiting.popleft(), result)) for result in results)
+        return self._by_text((waiting.popleft(), result) for result in results)
 
-    def _tokens(self, window: Window, result: NDArray[np.float32], first: int, end: int) -> Iterator[_Token]:
-        opening = self._pipeline.template.opening_size
-        tokens = zip(window.ids, window.spans(), result[opening:].tolist(), strict=False)
-        for token, (start, stop), (label, probability) in itertools.islice(tokens, first, end):
+    def _by_text(self, results: Iterable[tuple[Window, NDArray[np.float32]]]) -> Iterator[list[Entity]]:
+        found: list[list[Entity]] = []  # in each window of a text
+        for window, result in results:
+            found.append(_entities(window.text, self._tokens(window, result)))
+            if window.is_last:
+                yield found[0] if len(found) == 1 else _without_overlaps(itertools.chain(*found))
+                found = []
+
+    def _tokens(self, window: Window, result: NDArray[np.float32]) -> Iterator[_Token]:
+        labelled = result[self._pipeline.template.opening_size :].tolist()
+        for token, (start, stop), (label, probability) in zip(window.ids, window.spans(), labelled, strict=False):
             starts_word = self._starts_word(window.text, token, start, stop)
             yield _Token(start, stop, self._labels[int(label)], probability, starts_word)
 
@@ -117,6 +115,17 @@ def _entities(text: str, tokens: Iterable[_Token]) -> list[Entity]:
             scores = [run[0].probability, *(token.probability for token in run[1:] if token.starts_word)]
             entities.append(Entity(text[start:end], label, start, end, statistics.fmean(scores)))
     return entities
+
+
+def _without_overlaps(entities: Iterable[Entity]) -> list[Entity]:
+    """Of two that overlap, the longer stays, or else the likelier."""
+    kept: list[Entity] = []
+    for entity in sorted(entities, key=lambda entity: entity.start):
+        if kept and entity.start < kept[-1].end:
+            kept[-1] = max(kept[-1], entity, key=lambda rival: (rival.end - rival.start, rival.score))
+        else:
+            kept.append(entity)
+    return kept
 
 
 def _runs(tokens: Iterable[_Token]) -> Iterator[list[_Token]]:

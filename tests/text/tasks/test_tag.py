@@ -2,13 +2,15 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
-from jax_ops import Entity
+import jax_ops
+from jax_ops import Entity, models
 from jax_ops.text.tokenize import pieces, rows
 from tests.fixtures.encoder_files import TEXTS
-from tests.fixtures.task_files import LONG_NEWS, NER, NEWS, TAGGERS, expected, loaded
+from tests.fixtures.task_files import LONG_NEWS, NER, NEWS, TAGGERS, expected, loaded, source
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # no text is cut
 
@@ -45,3 +47,10 @@ def test_random_texts_give_ordered_entities_however_they_are_tokenised(name, mon
         monkeypatch.setattr(module, "PIECE_CHARACTERS", 97)
     monkeypatch.setattr(pieces, "_MARGIN", 60)
     assert loaded(name).tag(texts) == whole
+
+
+def test_an_overflow_shows_in_the_scores():
+    """The likeliest label among NaNs is the first, which is "O"."""
+    module = jax.tree.map(lambda weight: np.full_like(weight, np.nan), models.from_pretrained(source(TAGGERS[0])))
+    [entity] = jax_ops.load(module, device="cpu").tag(NEWS[0])
+    assert entity.text == NEWS[0] and np.isnan(entity.score)
