@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ops
-from jax_ops.models import Bert
+from jax_ops.models import Bert, pack_for_devices
 
 LABELS = ["bad", "good"]
 EXAMPLES = [
@@ -45,7 +45,7 @@ def train_one_step(model: Bert, sequences: Sequence[np.ndarray], classes: np.nda
     """The step of finetune.py, on the devices of all hosts. Every host packs the batch, and places its own part."""
     mesh, optimizer = Mesh(jax.devices(), ("data",)), optax.sgd(0.01)
     model = jax.device_put(jax.device_get(model), NamedSharding(mesh, P()))
-    batch = place_batch(mesh, sequences, classes)
+    batch = place_batch(mesh, *pack_for_devices(sequences, mesh.size), classes)
     model, _, loss = make_step(mesh, optimizer)(model, optimizer.init(model), batch, None)
     return jax.device_get(model), float(loss)
 

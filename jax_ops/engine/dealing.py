@@ -1,12 +1,13 @@
 """Packed batches for data parallelism: one buffer a device, balanced by tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jax_ops._core.arguments import as_index
 from jax_ops.engine.packing import fill
+from jax_ops.engine.requests import as_count
 from jax_ops.ops.ragged.batch import Ragged
 
 
@@ -37,12 +38,7 @@ def pack_for_devices(
     """
     if num_devices < 1:
         raise ValueError(f"pack_for_devices: num_devices must be at least 1, got {num_devices}")
-    members = [np.asarray(sequence) for sequence in sequences]
-    for i, member in enumerate(members):
-        if member.ndim != 1 or (member.size and member.dtype.kind not in "iu"):
-            raise ValueError(
-                f"pack_for_devices: sequences[{i}] must be a list of ids, got {member.dtype}{member.shape}"
-            )
+    members = _checked("pack_for_devices", sequences)
     lengths = np.array([len(member) for member in members], int)
     slots = len(members) if max_sequences is None else max_sequences
     if len(members) > slots * num_devices:
@@ -61,6 +57,72 @@ def pack_for_devices(
             fill(values[device], offsets[device], ids, lengths[share])
             index[device, : len(share)] = share
     return Ragged.tree_unflatten(max_len, (values, offsets)), index
+
+
+class PackedBatches:
+    """Shuffled batches for training, all of one shape, so that a step compiles once.
+
+    It has a length, and iterating gives the `(ids, index)` of `pack_for_devices` for each batch. `index` counts through
+    all the columns in turn: with `n` examples, `n + i` is the second sequence of example `i`.
+
+    Args:
+        *columns: The ids of a sequence for each example. An example's sequences, such as a query and its passage, stay
+            in one batch, though not on one device.
+        batch_tokens: The most in a batch, over all devices. It is raised to fit the longest example.
+        num_devices: How many buffers a batch has.
+        epochs: How often each example comes.
+        seed: For their order.
+    """
+
+    def __init__(
+        self, *columns: Sequence[ArrayLike], batch_tokens: int, num_devices: int = 1, epochs: int = 1, seed: int = 0
+    ) -> None:
+        counts = [len(column) for column in columns]
+        if len(set(counts)) != 1 or not counts[0]:
+            raise ValueError(f"PackedBatches: the columns must have one length, from 1 on, got {counts}")
+        self._sequences = _checked("PackedBatches", [ids for column in columns for ids in column])
+        self._num_devices = as_count("num_devices", num_devices)
+        lengths = np.array([len(ids) for ids in self._sequences]).reshape(len(columns), -1)
+        tokens, rng = lengths.sum(axis=0).tolist(), np.random.default_rng(seed)
+        budget = max(as_count("batch_tokens", batch_tokens), *tokens)
+        starts = counts[0] * np.arange(len(columns))[:, None]
+        self._batches = [
+            (starts + examples).ravel()
+            for _ in range(as_count("epochs", epochs))
+            for examples in _shuffled_epoch(tokens, budget, rng)
+        ]
+        longest = int(lengths.max())
+        capacity = (budget - longest) // self._num_devices + longest  # a device gets at most a sequence past its share
+        capacity += -capacity % 128  # or XLA copies the activations, to split the weights' gradients evenly
+        self._sizes = {"capacity": capacity, "max_sequences": max(map(len, self._batches)), "max_len": longest}
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[tuple[Ragged, NDArray[np.int32]]]:
+        for batch in self._batches:
+            ids, index = pack_for_devices([self._sequences[i] for i in batch], self._num_devices, **self._sizes)
+            yield ids, np.where(index >= 0, batch[index], -1).astype(np.int32)
+
+
+def _shuffled_epoch(tokens: Sequence[int], budget: int, rng: np.random.Generator) -> Iterator[list[int]]:
+    batch: list[int] = []
+    total = 0
+    for i in rng.permutation(len(tokens)).tolist():
+        if total + tokens[i] > budget:
+            yield batch
+            batch, total = [], 0
+        batch.append(i)
+        total += tokens[i]
+    yield batch
+
+
+def _checked(caller: str, sequences: Sequence[ArrayLike]) -> list[np.ndarray]:
+    members = [np.asarray(sequence) for sequence in sequences]
+    for i, member in enumerate(members):
+        if member.ndim != 1 or (member.size and member.dtype.kind not in "iu"):
+            raise ValueError(f"{caller}: sequences[{i}] must be a list of ids, got {member.dtype}{member.shape}")
+    return members
 
 
 def _deal(lengths: NDArray[np.int64], num_devices: int, slots: int) -> list[list[int]]:

@@ -3,7 +3,7 @@
 To import a family's class here is to register it.
 """
 
-from jax_ops.engine.dealing import pack_for_devices
+from jax_ops.engine.dealing import PackedBatches, pack_for_devices
 from jax_ops.models.families.bert import Bert
 from jax_ops.models.families.bloom import Bloom
 from jax_ops.models.families.gemma3 import Gemma3
@@ -30,6 +30,7 @@ __all__ = [
     "Mistral",
     "ModernBert",
     "NomicBert",
+    "PackedBatches",
     "Qwen2",
     "Qwen3",
     "add_lora",

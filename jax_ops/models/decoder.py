@@ -33,6 +33,11 @@ class Decoder(Transformer):
         self.positions = new.normal(config.max_length, size) if config.learns_positions else None
         self.embedding_norm = Norm(size, config.block.norm, new) if config.norms_embeddings else None
 
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        """The checkpoint's ids that end a generation."""
+        return self.config.eos_ids
+
     @overload
     def __call__(
         self,

@@ -18,6 +18,7 @@ from jax_ops.models.fusion import is_own_linear
 from jax_ops.models.loading import head_counts, params
 from jax_ops.models.parts import Initializer, Linear, Param
 from jax_ops.models.saving import follow, written_heads, written_prefix
+from jax_ops.models.spec import Origin
 from jax_ops.ops.linear.forward import linear
 from jax_ops.ops.linear.reference import ACTIVATIONS, matmul_precision
 
@@ -44,9 +45,11 @@ class Adapter(nnx.Module):
 class AdaptedLinear(Linear):
     """Its weight and bias keep their paths in `nnx.state`."""
 
-    def __init__(self, plain: Linear, adapters: Sequence[Adapter]) -> None:
+    def __init__(self, plain: Linear, adapters: Sequence[Adapter], origin: Origin) -> None:
         self.weight, self.bias = plain.weight, plain.bias
         self.adapters = nnx.List(adapters)
+        # Configs are compared without their origins, so a jitted step would return that of the first model it traced.
+        self.base = (origin.address, origin.revision)
 
     def __call__(self, x: jax.Array, activation: str | None = None, implementation: Implementation = None) -> jax.Array:
         a, b = (factor.astype(x.dtype) for factor in self._factors())
@@ -155,11 +158,12 @@ def sites(model: "Transformer", layout: Layout, prefix: str) -> Iterator[Site]:
                 yield Site(name.removesuffix(".weight"), path[:-1], part, rows)
 
 
-def attach(model: nnx.Module, adapters: Sequence[tuple[Site, Adapter]]) -> None:
+def attach(model: "Transformer", adapters: Sequence[tuple[Site, Adapter]]) -> None:
     for path, part in {site.path: site.linear for site, _ in adapters}.items():
         if not is_own_linear(part):
             raise ValueError(f"{'.'.join(map(str, path))} is a {type(part).__name__}, which cannot take an adapter")
-        _put(model, path, AdaptedLinear(part, [adapter for site, adapter in adapters if site.path == path]))
+        own = [adapter for site, adapter in adapters if site.path == path]
+        _put(model, path, AdaptedLinear(part, own, model.config.origin))
 
 
 def mark_trainable(model: nnx.Module, paths: Collection[WeightPath]) -> None:
@@ -181,6 +185,8 @@ def _targeted(model: "Transformer", targets: Selection | None) -> list[Site]:
     prefix = written_prefix(layout, heads)
     linears = list(sites(model, layout, prefix))
     open_sites = [s for s in linears if s.path[0] not in TASK_HEADS and type(s.linear.weight) is not nnx.LoRAParam]
+    if heads.labels and model.config.heads.pooling != "pooler":  # such a class of transformers has no pooler
+        open_sites = [site for site in open_sites if site.path[0] != "pooler"]
     if targets is None:
         return [site for site in open_sites if site.layer is not None]
 

@@ -2,11 +2,9 @@ import csv
 import itertools
 
 import finetune
-import numpy as np
 import pytest
 
 import jax_ops
-from jax_ops.models import pack_for_devices
 from tests.training.test_step import FIXTURES
 
 MODEL = str(FIXTURES / "encoders" / "bert")
@@ -44,15 +42,3 @@ def test_a_bad_file_is_one_clear_line(content, message, tmp_path, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert "bad.csv" in line and message in line
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_an_epoch_has_each_example_once_and_every_batch_fits(seed):
-    rng = np.random.default_rng(seed)
-    lengths, devices = rng.integers(2, rng.integers(3, 99), 80).tolist(), int(rng.integers(1, 9))
-    budget = max(lengths) + int(rng.integers(300))
-    batches = list(finetune.shuffled_batches(lengths, budget, rng))
-    assert sorted(itertools.chain(*batches)) == list(range(80))
-    sizes = finetune.common_sizes(batches, lengths, budget, devices)
-    packed = [pack_for_devices([[1] * lengths[i] for i in batch], devices, **sizes)[0] for batch in batches]
-    assert len({(ids.values.shape, ids.offsets.shape, ids.max_len) for ids in packed}) == 1

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from jax_ops.models import Bert
+from jax_ops.models import Bert, pack_for_devices
 from tests.core.test_sharding import MOVES_DATA
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -38,7 +38,8 @@ def test_sgd_step_equals_transformers(name, devices, tmp_path):
     model = Bert.from_pretrained(FIXTURES / "encoders" / name)
     model.embeddings = jax.tree.map(lambda x: x * example["table_scale"] if x.ndim == 2 else x, model.embeddings)
     model = jax.device_put(model, NamedSharding(mesh, P()))
-    batch = place_batch(mesh, example["sequences"], np.array(example["classes"]), capacity=150, max_sequences=7)
+    packed = pack_for_devices(example["sequences"], devices, capacity=150, max_sequences=7)
+    batch = place_batch(mesh, *packed, np.array(example["classes"]))
 
     args = model, sgd.init(model), batch, None
     step = make_step(mesh, sgd).lower(*args).compile()
