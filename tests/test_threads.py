@@ -1,5 +1,6 @@
-"""Threads that share a GPU get no error, and exactly what each gets alone."""
+"""Threads that share a GPU get no error, and what each gets alone: to the bit, but for texts that share a batch."""
 
+import functools
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from numpy.testing import assert_allclose
 
 import jax_ops
 from jax_ops.models import Gpt2
@@ -18,16 +20,20 @@ from tests.ops.spec import offsets
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.* truncated to")]
 
 THREADS, SECONDS = 8, 15
+ROUNDING = 2**-7  # in bfloat16, of an element of a vector of length 1
 
 
 def assert_same_together_as_alone(calls):
-    """Each thread goes round the calls, from a place of its own."""
+    """Each thread goes round the calls, from a place of its own. Results that are arrays may differ by rounding."""
     alone, end = [call() for call in calls], time.monotonic() + SECONDS
 
     def go_round(start):
         for turn in itertools.count():
             which = (start + turn) % len(calls)
-            assert calls[which]() == alone[which], f"call {which}"
+            if isinstance(result := calls[which](), np.ndarray):
+                assert_allclose(result, alone[which], atol=ROUNDING, equal_nan=False, err_msg=f"call {which}")
+            else:
+                assert result == alone[which], f"call {which}"
             if turn >= len(calls) and time.monotonic() > end:
                 return turn + 1
 
@@ -60,7 +66,7 @@ def test_embed_beside_single_ops_of_different_sizes():
         cache, lengths = floats(2, 300, 1, size), np.int32([rows, 300])
         x, weight = floats(rows, 768), floats(768)
         calls += [
-            as_call(model.embed, (TEXTS * rows)[:rows]),
+            functools.partial(model.embed, (TEXTS * rows)[:rows], normalize=True),
             as_call(jax_ops.decode_attention, floats(2, group, size), cache, cache, lengths, **kernel),
             as_call(jax_ops.varlen_attention_qkv, floats(rows, 6, 64), offsets([rows]), max_seq_len=rows, **kernel),
             as_call(jax_ops.bert_add_norm, x, x, weight, weight, **kernel),

@@ -2,6 +2,7 @@
 
 import array
 import bisect
+import functools
 import itertools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,8 +17,10 @@ Row = tuple[Ids, int]  # a sequence's ids, and where its second text starts (pas
 
 _Buffer = TypeVar("_Buffer", NDArray[np.int32], jax.Array)
 
-_CAPACITIES = 7
+# The tokens of a lone query, of a few dozen, and of a dozen passages. A GPU takes little longer for one than the next.
+_SMALL_CAPACITIES = (64, 512, 1280)
 _USUAL_PADDED_LENGTH = 512
+_ZERO = array.array("i", [0])
 
 
 def as_ids(ids: Sequence[int]) -> Ids:
@@ -46,7 +49,7 @@ class Shapes(NamedTuple):
     """Each is a program to compile. Both lists start with the cheapest.
 
     Attributes:
-        usual: At most eight: halvings of the budget for what is left at the end, and last a shape for tiny texts.
+        usual: At most eight: three for small calls, four halvings of the budget, and last a shape for tiny texts.
         long: Doublings, for sequences that are too long for those. So only a long text pays for a high limit.
     """
 
@@ -59,6 +62,7 @@ class Shapes(NamedTuple):
         return [shape for shorter, shape in pairs if shorter.max_len < length]
 
 
+@functools.lru_cache(maxsize=256)
 def plan_shapes(budget: int, max_len: int, most_scores: int | None = None) -> Shapes:
     """The shapes for sequences of up to `max_len` tokens.
 
@@ -76,8 +80,7 @@ def plan_shapes(budget: int, max_len: int, most_scores: int | None = None) -> Sh
     length = min(max_len, budget)
     if most_scores is not None:
         length = min(length, _USUAL_PADDED_LENGTH)
-    capacities = sorted({max(1, budget >> halvings) for halvings in range(_CAPACITIES)})
-    usual = [shape(tokens, min(budget // 16, tokens // 2), length) for tokens in capacities]
+    usual = [shape(tokens, min(budget // 16, tokens // 8), length) for tokens in _capacities(budget)]
     usual.append(shape(budget, budget // 3, length))
     long = []
     while length < max_len:
@@ -86,64 +89,79 @@ def plan_shapes(budget: int, max_len: int, most_scores: int | None = None) -> Sh
     return Shapes(usual, long)
 
 
+def _capacities(budget: int) -> list[int]:
+    halvings = [max(1, budget >> times) for times in reversed(range(7))]
+    small, large = halvings[:3], halvings[3:]
+    if large[0] > _SMALL_CAPACITIES[-1]:
+        return [*_SMALL_CAPACITIES, *large]
+    return sorted({*map(min, small, _SMALL_CAPACITIES), *large})
+
+
 def pack(rows: Iterable[Row], shapes: Shapes, devices: int) -> Iterator[Batch]:
     """No sequence may be longer than the `max_len` that the shapes were planned for."""
-    queue = _Queue()
+    backlog = _Backlog()
     most_sequences = devices * shapes.usual[-1].sequences
     # While more rows come, buffers are full ones, unless a long sequence cuts one short.
     choices = full = shapes.usual[-2:]
 
+    def long() -> list[Shape]:
+        return shapes.up_to(max(backlog.lengths, default=0)) if shapes.long else []
+
     def choose() -> list[Shape]:
-        long = shapes.up_to(queue.longest())
-        return shapes.usual + long if long else full
+        return shapes.usual + needed if (needed := long()) else full
 
     for ids, second in rows:
-        queue.ids += ids
-        queue.ends.append(len(queue.ids))
-        queue.seconds.append(second)
+        backlog.ids += ids
+        backlog.lengths.append(len(ids))
+        backlog.seconds.append(second)
         if len(ids) > choices[-1].max_len:
             choices = choose()
-        while len(queue.ids) > devices * choices[-1].tokens or len(queue.seconds) > most_sequences:
-            yield queue.pop(choices, devices)
+        while len(backlog.ids) > devices * choices[-1].tokens or len(backlog.lengths) > most_sequences:
+            yield backlog.pop(choices, devices)
             choices = choose()
-    while queue.seconds:
-        yield queue.pop(shapes.usual + shapes.up_to(queue.longest()), devices)
+    while backlog.lengths:
+        yield backlog.pop(shapes.usual + long(), devices)
 
 
-class _Queue:
+class _Backlog:
+    """The rows that are not packed yet. It does without NumPy, each call of which a lone text would feel."""
+
     def __init__(self) -> None:
-        self.ids = as_ids([])
-        self.ends = [0]
+        self.ids = array.array("i")
+        self.lengths: list[int] = []
         self.seconds: list[int] = []
 
-    def longest(self) -> int:
-        return int(np.diff(self.ends).max(initial=0))
-
     def pop(self, shapes: list[Shape], devices: int) -> Batch:
-        """Fills the first of the shapes that take the most sequences."""
-        ends = np.array(self.ends)
-        lengths = np.diff(ends)
-        cuts_by_shape = {shape: self._cuts(shape, devices, lengths) for shape in shapes}
-        shape = max(shapes, key=lambda shape: cuts_by_shape[shape][-1])
-        cuts = cuts_by_shape[shape]
-        buffers = np.zeros((devices, shape.size), np.int32)
-        for buffer, (first, last) in zip(buffers, itertools.pairwise(cuts), strict=True):
-            values, offsets, seconds = split(buffer, shape)
-            fill(values, offsets, self.ids[ends[first] : ends[last]], lengths[first:last])
-            seconds[: last - first] = self.seconds[first:last]
+        ends = [0, *itertools.accumulate(self.lengths)]
+        shape, cuts = self._best(shapes, devices, ends)
+        buffers, counts = array.array("i"), []
+        for first, last in itertools.pairwise(cuts):
+            ids, spare = self.ids[ends[first] : ends[last]], shape.sequences - (last - first)
+            buffers += ids + _ZERO * (shape.tokens - len(ids))
+            offsets = as_ids([0, *itertools.accumulate(self.lengths[first:last])])
+            buffers += offsets + offsets[-1:] * spare
+            buffers += as_ids(self.seconds[first:last]) + _ZERO * spare
+            counts.append(last - first)
         taken = cuts[-1]
-        self.ids, self.seconds = self.ids[ends[taken] :], self.seconds[taken:]
-        self.ends = (ends[taken:] - ends[taken]).tolist()
-        return Batch(shape, buffers, np.diff(cuts).tolist())
+        del self.ids[: ends[taken]], self.lengths[:taken], self.seconds[:taken]
+        return Batch(shape, np.frombuffer(buffers, np.int32).reshape(devices, -1), counts)
 
-    def _cuts(self, shape: Shape, devices: int, lengths: NDArray[np.int64]) -> list[int]:
-        """The first sequence of each buffer when they are filled in turn, and the first that is left over."""
-        first_too_long = int(np.flatnonzero(lengths > shape.max_len).min(initial=len(lengths)))
-        cuts = [0]
-        for _ in range(devices):
-            fitting = bisect.bisect_right(self.ends, self.ends[cuts[-1]] + shape.tokens) - 1
-            cuts.append(min(fitting, cuts[-1] + shape.sequences, first_too_long))
-        return cuts
+    def _best(self, shapes: list[Shape], devices: int, ends: list[int]) -> tuple[Shape, list[int]]:
+        """The first shape that takes the most sequences; and the first sequence of each buffer, and of the rest."""
+        longest, best = max(self.lengths), (shapes[0], [0])
+        for shape in shapes:
+            first_too_long = len(self.lengths)
+            if longest > shape.max_len:
+                first_too_long = next(row for row, length in enumerate(self.lengths) if length > shape.max_len)
+            cuts = [0]
+            for _ in range(devices):
+                fitting = bisect.bisect_right(ends, ends[cuts[-1]] + shape.tokens) - 1
+                cuts.append(min(fitting, cuts[-1] + shape.sequences, first_too_long))
+            if cuts[-1] == len(self.lengths):
+                return shape, cuts
+            if cuts[-1] > best[1][-1]:
+                best = shape, cuts
+        return best
 
 
 def fill(values: NDArray[np.int32], offsets: NDArray[np.int32], ids: ArrayLike, lengths: NDArray[np.int64]) -> None:

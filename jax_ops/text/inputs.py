@@ -40,6 +40,8 @@ def as_records(name: str, value: object) -> tuple[Iterable[object], bool]:
 
 def as_texts(name: str, value: Texts) -> tuple[Iterable[str], bool]:
     """The texts, and whether there was a lone one. A collection is checked at once, and an iterator as it is read."""
+    if isinstance(value, str):
+        return [check_text(name, 0, value)], True
     records, lone = as_records(name, value)
     texts = (check_text(name, index, text) for index, text in enumerate(records))
     return list(texts) if _is_collection(records) else texts, lone

@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -19,11 +20,14 @@ from jax_ops.engine.compiling import compile_all
 from jax_ops.engine.feed import Bursts
 from jax_ops.engine.memory import out_of_memory_advice
 from jax_ops.engine.packing import Batch, Row, Shape, Shapes, pack, plan_shapes, split
+from jax_ops.engine.sharing import Results, SharedQueue
 from jax_ops.models.transformer import Transformer
 from jax_ops.ops.ragged.batch import Ragged, locate_rows
 from jax_ops.text.steps import Step
 
 _BATCHES_IN_FLIGHT = 3
+# A small call waits behind those. So after one, a large job has just one in flight for so many batches.
+_CONSIDERATE_BATCHES = 16
 _MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs the jnp references
 # Products that our kernels leave to XLA go straight to cuBLAS: tuning Triton for them takes most of the compile time.
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
@@ -55,8 +59,15 @@ class Head(abc.ABC):
         """float32 `[B, ...]`, or `[T, ...]` for a head `per_token`."""
 
 
+class _NotCompiledError(Exception):
+    """Gets a group's leader out of the queue before it compiles, so that nobody waits for that."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+
 class Runner:
-    """Packs sequences, and runs the program for each head and shape.
+    """Packs sequences, and runs the program for each head and shape. Small calls share batches.
 
     Args:
         steps: Go to the heads.
@@ -76,7 +87,8 @@ class Runner:
     ) -> None:
         self.devices, self._config = [device] if device else jax.local_devices(), model.config
         has_gpu_kernels = gpus.run_kernels(self.devices)
-        self._pads = self.devices[0].platform != "cpu" and not has_gpu_kernels
+        self._on_cpu = self.devices[0].platform == "cpu"
+        self._pads = not self._on_cpu and not has_gpu_kernels
         self.budget = budget or _default_budget(has_gpu_kernels, model.config.hidden_size)
         self._second_type = second_type if model.config.num_token_types > 1 else 0
         # Flattened once: walking the module on every call would cost more than a small batch takes.
@@ -84,6 +96,9 @@ class Runner:
         self._mesh = Mesh(self.devices, ("devices",)) if len(self.devices) > 1 else None
         self._placement = NamedSharding(self._mesh, P()) if self._mesh else device
         self._programs: dict[tuple[Head, Shape], _Program] = {}
+        self._compiled: set[tuple[Head, Shape]] = set()
+        self._compiling: set[tuple[Head, Shape]] = set()  # for the sake of groups
+        self._queue = SharedQueue()
         if shares_programs:
             arrays = tuple((leaf.shape, leaf.dtype) for leaf in self._leaves)
             self._programs = _shared_programs(self._structure, arrays, self._second_type, tuple(self.devices))
@@ -99,8 +114,17 @@ class Runner:
 
         No row is longer than `max_len`.
         """
-        for rows in bursts:
-            yield from self._run_to_the_end(head, rows, max_len)
+        shapes = self._shapes(max_len)
+        for burst in bursts:
+            rows = iter(burst)
+            first, tokens, is_small = _read_if_small(rows, shapes.usual[-1])
+            shared = self._run_shared(head, first, tokens, max_len) if is_small else None
+            blocks = self._run_alone(head, itertools.chain(first, rows), max_len) if shared is None else [shared]
+            for block in blocks:
+                if isinstance(block, list):
+                    yield from block
+                else:
+                    yield block
 
     def warm_up(self, head: Head, max_len: int) -> None:
         """Compiles every program that `run` may need with these arguments, and runs none."""
@@ -115,31 +139,79 @@ class Runner:
 
         with jax.set_mesh(self._mesh):
             self._programs.update(zip(keys, compile_all(map(lower, keys)), strict=True))
+        self._compiled.update(wanted)
 
     def _shapes(self, max_len: int) -> Shapes:
         return plan_shapes(self.budget, max_len, _MOST_PADDED_SCORES // self._config.num_heads if self._pads else None)
 
-    def _run_to_the_end(self, head: Head, rows: Iterable[Row], max_len: int) -> Iterator[NDArray[np.float32]]:
-        shapes, fetch = self._shapes(max_len), _fetch_tokens if head.per_token else _fetch
+    def _run_shared(self, head: Head, rows: list[Row], tokens: int, max_len: int) -> Results | None:
+        """None if their batch did not run. The fault may be another caller's, so each must then try alone."""
+        shapes = self._shapes(max_len)
+
+        def run_group(everyones: list[Row]) -> Results:
+            [batch] = pack(everyones, shapes, len(self.devices))
+            if (head, batch.shape) not in self._compiled:
+                raise _NotCompiledError(batch)
+            results = self._launch(head, batch)
+            if self._on_cpu:  # a GPU is soon done, and there one wait is quicker than two
+                results.block_until_ready()
+            return _fetch(head, results, batch)
+
+        try:
+            return self._queue.share((head, max_len), rows, tokens, shapes.usual[-1], run_group)
+        except _NotCompiledError as error:
+            if sum(error.batch.counts) > len(rows):
+                self._compile_for_later_groups(head, error.batch)
+        except (RuntimeError, ValueError):
+            pass
+        return None
+
+    def _compile_for_later_groups(self, head: Head, batch: Batch) -> None:
+        if (key := (head, batch.shape)) in self._compiling:
+            return
+        try:
+            self._compiling.add(key)
+            with contextlib.suppress(RuntimeError, ValueError):
+                self._launch(head, batch)
+        finally:
+            self._compiling.discard(key)
+
+    def _run_alone(self, head: Head, rows: Iterable[Row], max_len: int) -> Iterator[Results]:
+        shapes, small_calls, considerate_until = self._shapes(max_len), self._queue.calls, 0
         in_flight: collections.deque[tuple[jax.Array, Batch]] = collections.deque()
+
+        def fetch_oldest() -> Results:
+            results, batch = in_flight.popleft()
+            return _fetch(head, results.block_until_ready(), batch)  # Ctrl-C can end this wait, but not NumPy's
+
         advice = f"lower max_batch_tokens, which is {self.budget}"
         if max_len >= self.budget or shapes.long:
             advice += f", or max_length, which is {max_len}"
         with out_of_memory_advice(advice):
-            for batch in pack(rows, shapes, len(self.devices)):
-                shape, buffers, _ = batch
-                if (top := buffers[:, : shape.tokens].max()) >= self._config.vocab_size:
-                    raise ValueError(f"the tokenizer gives the id {top}, but vocab_size is {self._config.vocab_size}")
-                key = (head, shape)
-                program = self._programs.get(key) or self._programs.setdefault(key, self._program(*key))
-                with jax.set_mesh(self._mesh):  # in place of any that the caller has set
-                    results = program(self._weights, self._place(buffers))
+            for index, batch in enumerate(pack(rows, shapes, len(self.devices))):
+                results = self._launch(head, batch)
                 results.copy_to_host_async()
                 in_flight.append((results, batch))
-                if len(in_flight) > _BATCHES_IN_FLIGHT:
-                    yield from fetch(*in_flight.popleft())
+                if small_calls != self._queue.calls:
+                    small_calls, considerate_until = self._queue.calls, index + _CONSIDERATE_BATCHES
+                while len(in_flight) > (1 if index < considerate_until else _BATCHES_IN_FLIGHT):
+                    yield fetch_oldest()
             while in_flight:
-                yield from fetch(*in_flight.popleft())
+                yield fetch_oldest()
+
+    def _launch(self, head: Head, batch: Batch) -> jax.Array:
+        shape, buffers, _ = batch
+        if (top := buffers[:, : shape.tokens].max()) >= self._config.vocab_size:
+            raise ValueError(f"the tokenizer gives the id {top}, but vocab_size is {self._config.vocab_size}")
+        key = (head, shape)
+        program = self._programs.get(key) or self._programs.setdefault(key, self._program(*key))
+        if self._mesh is None and jax.sharding.get_abstract_mesh().empty:
+            results = program(self._weights, buffers)
+        else:
+            with jax.set_mesh(self._mesh):  # in place of any that the caller has set
+                results = program(self._weights, self._place(buffers))
+        self._compiled.add(key)
+        return results
 
     def _place(self, buffers: NDArray[np.int32]) -> jax.Array | NDArray[np.int32]:
         return jax.device_put(buffers, NamedSharding(self._mesh, P("devices"))) if self._mesh else buffers
@@ -174,13 +246,23 @@ def _default_budget(has_gpu_kernels: bool, hidden_size: int) -> int:
     return 4 * (8448 if hidden_size <= 512 else 3840)  # whole waves of our matrix products on an H100
 
 
-def _fetch(results: jax.Array, batch: Batch) -> Iterable[NDArray[np.float32]]:
-    results.block_until_ready()  # Ctrl-C can end this wait, but not NumPy's
-    return [np.concatenate([block[:count] for block, count in zip(np.asarray(results), batch.counts, strict=True)])]
+def _read_if_small(rows: Iterator[Row], room: Shape) -> tuple[list[Row], int, bool]:
+    """The first rows, their tokens, and whether those are all, and leave half of `room` to other callers."""
+    first, tokens = [], 0
+    for row in rows:
+        first.append(row)
+        tokens += len(row[0])
+        if 2 * tokens > room.tokens or 2 * len(first) > room.sequences or len(row[0]) > room.max_len:
+            return first, tokens, False
+    return first, tokens, bool(first)
 
 
-def _fetch_tokens(results: jax.Array, batch: Batch) -> Iterable[NDArray[np.float32]]:
-    results.block_until_ready()
-    for block, buffer, count in zip(np.asarray(results), batch.buffers, batch.counts, strict=True):
+def _fetch(head: Head, results: jax.Array, batch: Batch) -> Results:
+    blocks = np.asarray(results)
+    if not head.per_token:
+        return np.concatenate([blocks[device, :count] for device, count in enumerate(batch.counts)])
+    sequences = []
+    for block, buffer, count in zip(blocks, batch.buffers, batch.counts, strict=True):
         _, offsets, _ = split(buffer, batch.shape)
-        yield from (block[start:end] for start, end in itertools.pairwise(offsets[: count + 1].tolist()))
+        sequences += [block[start:end] for start, end in itertools.pairwise(offsets[: count + 1].tolist())]
+    return sequences

@@ -47,6 +47,13 @@ def test_few_rows_are_spare(longest):
     assert sum(batch.shape.tokens for batch in batches_of(lengths, plan_shapes(16384, 512))) < 1.05 * lengths.sum()
 
 
+@pytest.mark.parametrize("budget", [2048, 15360, 33792])
+@pytest.mark.parametrize("count, length, most", [(1, 24, 64), (4, 12, 64), (32, 14, 512), (12, 100, 2048)])
+def test_a_small_call_gets_a_small_shape(count, length, most, budget):
+    [batch] = batches_of([length] * count, plan_shapes(budget, 512))
+    assert batch.shape.tokens <= most and batch.shape.sequences <= most // 8
+
+
 @pytest.mark.parametrize("most_scores", [None, 1 << 23], ids=["kernels", "padding"])
 @pytest.mark.parametrize("count", [1, 30, 1000])
 def test_short_texts_do_not_pay_for_a_high_limit(count, most_scores):
@@ -131,9 +138,10 @@ def test_every_local_device_gets_its_share():
     assert [(shard.device, len(shard.data)) for shard in shards] == [(device, 1) for device in jax.local_devices()]
 
 
-def test_the_callers_mesh_does_not_matter():
-    with jax.set_mesh(jax.make_mesh((1,), ("mine",))):
-        embedding = jax_ops.load(ENCODERS / "bert", dtype="float32").embed(TEXTS[0])
+@pytest.mark.parametrize("device", [None, "cpu:0"])
+def test_the_callers_mesh_does_not_matter(device):
+    with jax.set_mesh(jax.make_mesh((1,), ("mine",), devices=jax.devices()[-1:])):
+        embedding = jax_ops.load(ENCODERS / "bert", dtype="float32", device=device).embed(TEXTS[0])
     assert_allclose(embedding, expected("bert")["embed"][0], atol=1e-5)
 
 

@@ -94,4 +94,4 @@ def test_threads_with_different_limits_share_one_model():
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         results = list(pool.map(use, range(24)))
     for i, result in enumerate(results):
-        assert_array_equal(result, use(i))
+        assert_allclose(result, use(i), atol=1e-5)

@@ -30,7 +30,7 @@ class Encoder:
         """The first `tokens` ids of each text, without special ones. The rest of it is mostly not read."""
         quick = self._word_piece.encode(texts, tokens) if self._word_piece else [None] * len(texts)
         left = [text for text, ids in zip(texts, quick, strict=True) if ids is None]
-        others = iter(encode_starts(self._tokenizer, left, tokens))
+        others = iter(encode_starts(self._tokenizer, left, tokens) if left else ())
         return [as_ids(next(others).ids[:tokens]) if ids is None else array.array("i", ids) for ids in quick]
 
     def with_offsets(self, texts: list[str]) -> list[Encoding]:
@@ -58,20 +58,30 @@ def encode_ahead(
 
     Both tokenizers release the GIL while they work. `records` is read on the calling thread.
     """
-    pending: collections.deque[Future[Iterable[_Encoded]]] = collections.deque()
-    pool = ThreadPoolExecutor(_CHUNKS_AHEAD, "jax_ops-tokenizer")
-    try:
-        chunk, characters = [], 0
-        for record in records:
-            chunk.append(record)
-            characters += size(record)
-            if len(chunk) == _CHUNK_RECORDS or characters >= _CHUNK_CHARACTERS:
+    records = iter(records)
+    chunk, is_full = _next_chunk(records, size)
+    if is_full:  # so a small call makes no pool
+        pending: collections.deque[Future[Iterable[_Encoded]]] = collections.deque()
+        pool = ThreadPoolExecutor(_CHUNKS_AHEAD, "jax_ops-tokenizer")
+        try:
+            while is_full:
                 pending.append(pool.submit(encode, chunk))
-                chunk, characters = [], 0
                 if len(pending) > _CHUNKS_AHEAD:
                     yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
-        yield from encode(chunk)  # so a small call starts no thread
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+                chunk, is_full = _next_chunk(records, size)
+            while pending:
+                yield from pending.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+    yield from encode(chunk)
+
+
+def _next_chunk(records: Iterator[_Record], size: Callable[[_Record], int]) -> tuple[list[_Record], bool]:
+    """And whether it is full, so that more may follow."""
+    chunk, characters = [], 0
+    for record in records:
+        chunk.append(record)
+        characters += size(record)
+        if len(chunk) == _CHUNK_RECORDS or characters >= _CHUNK_CHARACTERS:
+            return chunk, True
+    return chunk, False
