@@ -24,10 +24,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import corpus
+from benchmarks import checkpoint, corpus
 from benchmarks.harness import ENCODERS, TEXTS
 
-MAX_LENGTHS = {"minilm": 256, "bert-base": 512}  # those of all-MiniLM-L6-v2 and bert-base-uncased
 CHECKED = 256  # the embeddings that the two sides must agree on
 
 
@@ -59,26 +58,7 @@ class Ours(Side):
         super().__init__(*args)
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share the GPU
         warnings.filterwarnings("ignore", ".* truncated to")
-        self._write_checkpoint()
-
-    def _write_checkpoint(self) -> None:
-        import jax
-        from flax import nnx
-
-        from jax_ops.models import Bert
-
-        depth, hidden, heads = ENCODERS[self.model_name]
-        sizes = {"num_hidden_layers": depth, "hidden_size": hidden, "num_attention_heads": heads}
-        shapes = nnx.eval_shape(lambda: Bert(sizes | {"intermediate_size": 4 * hidden}, rngs=nnx.Rngs(0)))
-        rng = np.random.default_rng(0)  # on the host, so that the weights do not count towards the peak memory
-
-        def draw(path: Any, weight: Any) -> np.ndarray:
-            return (rng.random(weight.shape, np.float32) - 0.5) * 0.1 + ("norm.weight" in jax.tree_util.keystr(path))
-
-        jax.tree.map_with_path(draw, shapes).save_pretrained(self.folder)
-        (self.folder / "vocab.txt").write_text("\n".join(corpus.vocabulary()) + "\n")
-        settings = {"tokenizer_class": "BertTokenizer", "model_max_length": MAX_LENGTHS[self.model_name]}
-        (self.folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        checkpoint.write(self.model_name, self.folder)
 
     def prepare(self) -> None:
         import jax_ops
@@ -177,7 +157,7 @@ def rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=MAX_LENGTHS, default=list(MAX_LENGTHS))
+    parser.add_argument("--models", nargs="+", choices=ENCODERS, default=list(ENCODERS))
     parser.add_argument("--workloads", nargs="+", choices=TEXTS, default=["passages"])
     parser.add_argument("--texts", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=2, help="runs of each side, of which the fastest counts")

@@ -12,6 +12,8 @@ import numpy as np
 
 from benchmarks.harness.timing import DEVICE_LOOP, Run, Timer, calls_in_a_run, input_sets
 
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # for checks: they compile quickly
+
 # Arrays are cut from one pool of normal values, since compiling a generator for each shape takes most of a second.
 _POOL_SIZE = 2**21 - 9  # a prime, so that no two rows of an array are the same
 _rng = np.random.default_rng(0)
@@ -132,8 +134,11 @@ def _check(result: Any, twin: Callable[..., Any], args: Sequence[Any], tolerance
     def largest_difference(result: Any, *args: Any) -> jax.Array:
         return jnp.array(jax.tree.leaves(jax.tree.map(_relative_difference, result, twin(*args)))).max()
 
-    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # it runs once: compile quickly
-    difference = float(jax.jit(largest_difference, compiler_options=untuned)(result, *args))
+    return judge_difference(float(jax.jit(largest_difference, compiler_options=UNTUNED)(result, *args)), tolerance)
+
+
+def judge_difference(difference: float, tolerance: float) -> dict[str, Any]:
+    """A timer's facts, from the largest difference to the twin as a share of its largest value."""
     if difference <= tolerance:
         return {"off_twin": round(difference, 4)}
     return {"error": f"differs from the twin by {difference:.3g} of its largest value; {tolerance:.3g} is allowed"}

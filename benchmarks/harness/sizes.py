@@ -46,6 +46,10 @@ SHORT_AND_LONG = {
     "short": _workload(log_normal(600, 24, 0.5, 128, seed=2), 128),
     "long": _workload(log_normal(110, 120, 0.8, 512, seed=5), 512),
 }
+SMALL_CALLS = {
+    "few": _workload([61, 143, 38, 97, 212, 54, 76, 29, 118, 83, 45, 112], 256),
+    "one": _workload([24], 32),
+}
 ENCODERS = {
     "bert-base": sized(Encoder(12, 768, 12), Encoder(2, 128, 2)),
     "minilm": sized(Encoder(6, 384, 12), Encoder(1, 64, 2)),

@@ -26,9 +26,24 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False, backend=sized("inductor", "eager"))
 
 
-def flash(q: Any, k: Any, v: Any, cu_q: Any, cu_k: Any, max_q: int, max_k: int, dropout: float = 0.0) -> torch.Tensor:
-    """FlashAttention-2 on packed sequences."""
-    return torch.ops.aten._flash_attention_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, False, False)[0]
+def flash(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_q: torch.Tensor,
+    cu_k: torch.Tensor,
+    max_q: int,
+    max_k: int,
+    dropout: float = 0.0,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+) -> torch.Tensor:
+    """FlashAttention-2 on packed sequences. A query sees the keys up to `window` away, on either side."""
+    sides = {} if window is None else {"window_size_left": window, "window_size_right": window}
+    return torch.ops.aten._flash_attention_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, False, **sides)[
+        0
+    ]
 
 
 def repeat(function: Callable[[], Any], graph: bool = True, inference: bool = True) -> Run:

@@ -14,13 +14,16 @@ from benchmarks.harness import jax_side, rows, runner
 
 
 def test_a_smoke_run_times_and_checks_our_side(tmp_path):
-    patterns = ["{encoder/minilm/queries,generate/gpt2/batch1}/jax_ops", "linear_residual/768x768/{jax_ops,xla}"]
+    ours = "{encoder/minilm/queries,encoder/modernbert/short,embed/minilm/threads,generate/gpt2/batch1}/jax_ops"
+    patterns = [ours, "linear_residual/768x768/{jax_ops,xla}"]
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--no-torch", "-j1", "-o", tmp_path / "out", *patterns]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     results = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()[1:]]
     assert {row["name"]: "off_twin" in row for row in results if "us" in row} == {
         "generate/gpt2/batch1/jax_ops": False,
         "encoder/minilm/queries/jax_ops": True,
+        "encoder/modernbert/short/jax_ops": True,
+        "embed/minilm/threads/jax_ops": False,
         "linear_residual/768x768/jax_ops": True,
         "linear_residual/768x768/xla": False,
     }
@@ -31,19 +34,24 @@ def test_every_target_has_our_row():
     assert {case for group in compare.TARGETS for case in compare.cases_of(group)} <= ours
 
 
-def test_the_attention_targets_are_judged_from_the_rows_that_exist(tmp_path, capsys):
-    chosen = rows.select(rows.discover(torch=False), ["attention"], [], strong=True)
-    times = {address.name: 100 if address.is_ours else 300 for address in chosen}
-    times |= {f"{address.case}/flash": 300 for address in chosen}
-
-    def shortfalls(changes):
-        lines = [json.dumps({"name": name, "us": us}) for name, us in (times | changes).items() if us]
+@pytest.fixture
+def short_of(tmp_path, capsys):
+    def judge(group, times):
+        lines = [json.dumps({"name": name, "us": us}) for name, us in times.items() if us]
         (tmp_path / "results").write_text("\n".join(lines))
-        status = compare.main(tmp_path / "results", "attention")
+        status = compare.main(tmp_path / "results", group)
         short = [line.split()[1].rstrip(":") for line in capsys.readouterr().out.splitlines() if "SHORT" in line]
         assert status == bool(short)
         return short
 
+    return judge
+
+
+def test_the_attention_targets_are_judged_from_the_rows_that_exist(short_of):
+    chosen = rows.select(rows.discover(torch=False), ["attention"], [], strong=True)
+    times = {address.name: 100 if address.is_ours else 300 for address in chosen}
+    times |= {f"{address.case}/flash": 300 for address in chosen}
+    shortfalls = lambda changes: short_of("attention", times | changes)
     case = "attention/texts-d96/forward"
     sinks, segments = f"{case}/jax_ops-sinks", f"{case}/jax_ops-segments"
     assert shortfalls({sinks: 125, segments: 110}) == []
@@ -51,6 +59,22 @@ def test_the_attention_targets_are_judged_from_the_rows_that_exist(tmp_path, cap
     assert shortfalls({sinks: None}) == [sinks]
     assert shortfalls({f"{case}/jax-padded-cudnn": None}) == [case]
     assert shortfalls({f"{case}/flash": 139}) == [case]
+
+
+def test_a_time_and_a_rate_are_held_to_absolute_targets(short_of):
+    one, threads = "embed/minilm/one/jax_ops", "embed/minilm/threads/jax_ops"
+    sides = compare.expand("encoder/{bert-base,minilm}/{few,one}/{jax_ops,packed-flash-compiled-graph}")
+    times = {name: 100 if name.endswith("jax_ops") else 200 for name in sides}
+    assert short_of("small", times | {one: 500, threads: 200}) == []
+    assert short_of("small", times | {one: 501, threads: 201}) == [one, threads]
+    assert short_of("small", times) == [one, threads]
+
+
+def test_a_case_without_a_target_runs_with_its_group_and_is_not_judged(short_of):
+    assert "encoder/qwen3-float8/long" in compare.cases_of("float8")
+    assert short_of("float8", {"encoder/qwen3-float8/long/jax_ops": 100}) == [
+        f"encoder/{model}-float8/{{short,long}}" for model in ("bert-base", "bert-large", "minilm")
+    ]
 
 
 def test_rows_that_fail_or_crash_do_not_stop_the_others():

@@ -1,53 +1,57 @@
-"""Our side of the encoder cases: all of `Bert`'s layers, on packed hidden states."""
+"""Our side of the encoder cases: all of a model's layers, on packed hidden states."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from benchmarks.harness import ENCODERS, TEXTS, Encoder, Row, Timer, Workload
-from benchmarks.harness.jax_side import call_timer, offsets, rand
-from benchmarks.harness.sizes import BERT_VOCABULARY
+from benchmarks.cases.models import encoder_checks
+from benchmarks.cases.models.encoder_shapes import CONFIGS, Case, Config, bert_config, cases
+from benchmarks.harness import Encoder, Row, Timer
+from benchmarks.harness.jax_side import offsets, rand, repeat
 from jax_ops import Ragged
+
+CLASSES = {"bert": "Bert", "modernbert": "ModernBert", "qwen3": "Qwen3"}
 
 
 def rows() -> Iterator[Row]:
-    for model, encoder in ENCODERS.items():
-        for name, workload in TEXTS.items():
-            yield Row(f"encoder/{model}/{name}/jax_ops", _layers, encoder, workload)
+    for case in cases():
+        yield Row(f"{case.name}/jax_ops", _layers, case)
 
 
-def random_bert(encoder: Encoder, **options: Any) -> Any:
-    """A bfloat16 `Bert` with weights like the peers': no bias is zero, and no gain is one."""
+def random_model(config: Config, **options: Any) -> Any:
+    """A bfloat16 model with weights like the peers': no bias is zero, and no gain is one."""
     from flax import nnx
 
-    from jax_ops.models import Bert
-
-    config = {
-        "vocab_size": BERT_VOCABULARY,
-        "num_hidden_layers": encoder.depth,
-        "hidden_size": encoder.hidden,
-        "num_attention_heads": encoder.heads,
-        "intermediate_size": 4 * encoder.hidden,
-    }
+    from jax_ops import models
 
     def fill(path: Any, weight: Any) -> jax.Array:
         is_gain = weight.ndim == 1 and "weight" in jax.tree_util.keystr(path)
         values = rand(*weight.shape, scale=0.1 if is_gain else 0.03, dtype=weight.dtype)
         return 1 + values if is_gain else values
 
-    outline = jax.eval_shape(lambda: Bert(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, **options))
+    family = getattr(models, CLASSES[config["model_type"]])
+    outline = jax.eval_shape(lambda: family(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, **options))
     return jax.tree.map_with_path(fill, outline)
 
 
-def _layers(encoder: Encoder, workload: Workload) -> Timer:
-    weights, structure = jax.tree.flatten(random_bert(encoder))  # once, as `jax_ops.load` does
+def random_bert(encoder: Encoder, **options: Any) -> Any:
+    return random_model(bert_config(encoder), **options)
 
-    def run(weights: list[jax.Array], x: jax.Array, offsets: jax.Array, implementation: Any = None) -> jax.Array:
-        model = jax.tree.unflatten(structure, weights)
-        return model.run_layers(Ragged(x, offsets, workload.max_len), implementation=implementation).values
 
-    args = weights, rand(sum(workload.lengths), encoder.hidden), offsets(workload.lengths)
-    return call_timer(run, *args, twin=functools.partial(run, implementation="reference"))
+def _layers(case: Case) -> Timer:
+    config, (lengths, max_len) = CONFIGS[case.model], case.workload
+    model = random_model(config)
+    # Flattened once, as `jax_ops.load` does.
+    weights, structure = jax.tree.flatten(model.quantize("float8") if case.float8 else model)
+
+    @jax.jit
+    def run(weights: list[jax.Array], x: jax.Array, offsets: jax.Array) -> jax.Array:
+        return jax.tree.unflatten(structure, weights).run_layers(Ragged(x, offsets, max_len)).values
+
+    x, cuts = rand(sum(lengths), config["hidden_size"]), offsets(lengths)
+    check = encoder_checks.check_cosines if case.float8 else encoder_checks.check_difference
+    facts = check(np.asarray(run(weights, x, cuts)), encoder_checks.twin_layers(model, np.asarray(x), case.workload))
+    return Timer(lambda: repeat(lambda: run(weights, x, cuts)), facts=facts)

@@ -6,23 +6,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks.harness import ENCODERS, TEXTS, Encoder, Row, Timer, Workload
+from benchmarks.cases.models.encoder_shapes import BERTS, cases
+from benchmarks.harness import TEXTS, Encoder, Row, Timer, Workload
 from benchmarks.harness.torch_side import DEVICE, call_timer, compiled, flash, offsets, rand
 
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 def rows() -> Iterator[Row]:
-    sides = {
-        "packed-flash-compiled-graph": _packed,
-        "gemms-only": _gemms_only,
-        "transformers-padded": _transformers,
-        "nested-fast-path": _nested,
-    }
-    for model, encoder in ENCODERS.items():
-        for name, workload in TEXTS.items():
+    for case in cases():
+        if case.model in BERTS and not case.float8:
+            sides = {"packed-flash-compiled-graph": _packed, "gemms-only": _gemms_only}
+            if case.texts in TEXTS:
+                sides |= {"transformers-padded": _transformers, "nested-fast-path": _nested}
             for who, prepare in sides.items():
-                yield Row(f"encoder/{model}/{name}/{who}", prepare, encoder, workload)
+                yield Row(f"{case.name}/{who}", prepare, BERTS[case.model], case.workload)
 
 
 def layer_weights(hidden: int) -> tuple[Pairs, Pairs]:
@@ -49,8 +47,8 @@ def packed_encoder(
 @torch.inference_mode()  # or the first layer, whose input alone is an ordinary tensor, is compiled apart
 def _packed(encoder: Encoder, workload: Workload) -> Timer:
     layers, tail = [layer_weights(encoder.hidden) for _ in range(encoder.depth)], compiled(after_attention)
-    x, cu = rand(sum(workload.lengths), encoder.hidden), offsets(workload.lengths)
-    return call_timer(lambda: packed_encoder(x, layers, encoder.heads, cu, workload.max_len, tail))
+    x, cu, longest = rand(sum(workload.lengths), encoder.hidden), offsets(workload.lengths), max(workload.lengths)
+    return call_timer(lambda: packed_encoder(x, layers, encoder.heads, cu, longest, tail))
 
 
 def _gemms_only(encoder: Encoder, workload: Workload) -> Timer:

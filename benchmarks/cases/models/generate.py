@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.harness import Row, Timer, sizes
-from benchmarks.harness.jax_side import repeat
+from benchmarks.harness.jax_side import UNTUNED, repeat
 from benchmarks.harness.sizes import FEW_NEW_TOKENS, GPT2, GPT2_VOCABULARY, MANY_NEW_TOKENS, PROMPT_TOKENS
 from jax_ops import Ragged
 
@@ -50,5 +50,4 @@ def _gap_to_the_twins_choice(model: Any, prompt: np.ndarray, new_ids: np.ndarray
         logits = model.logits(hidden, implementation="reference").astype(jnp.float32)
         return (logits.max(-1) - logits[jnp.arange(MANY_NEW_TOKENS), new_ids]).max() / logits.max()
 
-    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # it runs once: compile quickly
-    return float(jax.jit(gap, compiler_options=untuned)(model, Ragged.from_list([np.concatenate([prompt, new_ids])])))
+    return float(jax.jit(gap, compiler_options=UNTUNED)(model, Ragged.from_list([np.concatenate([prompt, new_ids])])))
