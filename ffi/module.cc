@@ -6,6 +6,7 @@
 
 #include "common/probe.h"
 #include "common/registry.h"
+#include "gemm/forced_tile.h"
 #include "text/word_piece.h"
 
 namespace nb = nanobind;
@@ -36,6 +37,7 @@ NB_MODULE(_extension, m) {
   });
   m.def("poison_results", &jax_ops::PoisonResults);
   m.def("limit_capability", &jax_ops::LimitCapability);
+  m.def("force_tile", [](int tile) { jax_ops::forced_tile = tile; });
   m.def("spoil_launches", &jax_ops::SpoilLaunches);
   nb::class_<jax_ops::CudaProbe>(m, "CudaProbe")
       .def_ro("error", &jax_ops::CudaProbe::error)

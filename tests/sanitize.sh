@@ -7,7 +7,7 @@ arguments=("${@:2}")
 
 export PATH="$PATH:/usr/local/cuda/bin"
 export XLA_PYTHON_CLIENT_ALLOCATOR=platform # memcheck cannot see an overrun inside XLA's pool
-tests=(tests/ops/test_{contract,backward,gpu_paths}.py tests/ops/attention/test_{key_edges,attention_variants}.py
+tests=(tests/ops/test_{contract,backward,gpu_paths,tiles}.py tests/ops/attention/test_{key_edges,attention_variants}.py
   tests/core/test_chain.py::test_{light_encoder,light_decoder,where_runs_end})
 runs_a_kernel="not (twin_sees or one_key_changes or wrong_shape or exported)"
 
@@ -15,7 +15,7 @@ runs_a_kernel="not (twin_sees or one_key_changes or wrong_shape or exported)"
 # multiply in plain loops. Those compute float16 in float16, which some cases cannot bear.
 without_cublas="--xla_gpu_gemm_rewrite_size_threshold=1000000000000 --xla_gpu_enable_triton_gemm=false \
 --xla_gpu_autotune_level=0 --xla_backend_optimization_level=0"
-left_to_xla="linear and not step and (odd or narrow) and float16" # shapes that our GEMM does not take
+left_to_xla="linear and not step and odd and float16"             # shapes that our GEMM does not take
 twin_overflows="(-1e5 or level) and -float16"                     # their bfloat16 cases still run
 huge="(many and sequences) or 32768"                              # only to test indexing, and too slow here
 repeats="test_variant or test_decoding_variant"                   # the head sizes have all variants at once

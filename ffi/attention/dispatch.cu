@@ -27,6 +27,7 @@ __global__ void RoundSums(TableGradients tables, int64_t count) {
 
 void Run(const Cuda& cuda, const Attention& op) {
   if (FitsHopper(cuda, op, {op.q, op.k, op.v, op.out})) return AttendOnHopper(cuda, op);
+  Require(op.out.buffer.type != Type::kFloat8, "only the Hopper kernel writes float8");
   Cuda unchained = cuda;  // only the Hopper kernel waits for its predecessor by itself
   unchained.chained = false;
   FitsTensorCores(op) ? AttendWithMma(unchained, op) : AttendExactly(unchained, op);

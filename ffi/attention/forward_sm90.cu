@@ -160,7 +160,7 @@ __device__ void Consume(typename S::Pipe& pipeline, int warp, const Attention& o
       softmax.Begin(destination());
       TakeStepsInTurn<T, S>(stream, softmax, queries, patch, steps, has_queries);
     }
-    if (has_queries) softmax.template Write<false>(destination(), job.is_padding, queries);
+    if (has_queries) softmax.template Write<false, true>(destination(), job.is_padding, queries);
     const int steps_after = Uniform(descends ? job.steps_before : job.steps_after);
     stream.FinishJob();
     stream.Pass(steps_after * S::kSlotsToAStep);

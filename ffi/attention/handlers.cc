@@ -118,8 +118,11 @@ void SchedulePadded(const Cuda& cuda, const Call& call) {
                               query_lengths, key_lengths, segment_ids));
 }
 
-[[maybe_unused]] const bool schedules_added = Register<Cuda, SchedulePacked>("attention_schedule") &&
-                                              Register<Cuda, SchedulePadded>("padded_attention_schedule");
+void AttendToFloat8(const Cuda& cuda, const Call& call) { Run(cuda, Forward(Fused(call), call)); }
+
+[[maybe_unused]] const bool added = Register<Cuda, AttendToFloat8>("varlen_attention_qkv_to_float8") &&
+                                    Register<Cuda, SchedulePacked>("attention_schedule") &&
+                                    Register<Cuda, SchedulePadded>("padded_attention_schedule");
 #endif
 
 }  // namespace

@@ -67,7 +67,7 @@ class OnlineSoftmax {
   __device__ bool descends() const { return descends_; }
 
   // A query that saw no key has a zero sum and result.
-  template <bool kMayBeUnaligned>
+  template <bool kMayBeUnaligned, bool kMayBeFloat8 = false>
   __device__ void Write(const Destination& to, bool is_padding, SharedTile<kTileRows, kSize>& staging) {
     float sums[] = {Sum<4>(total_[0]), Sum<4>(total_[1])}, decays[] = {1, 1};
     if (op_.variant.sinks && !is_padding) {
@@ -84,7 +84,7 @@ class OnlineSoftmax {
     const auto factor = [&](int half) {
       return __fdividef(boost * decays[half], fmaxf(sums[half], 0x1p-100f));
     };
-    StoreRows<T, kMayBeUnaligned>(out, {factor(0), factor(1)}, staging, op_.out, to);
+    StoreRows<T, kMayBeUnaligned, kMayBeFloat8>(out, {factor(0), factor(1)}, staging, op_.out, to);
     // A row's first two lanes write a half each.
     if (const int half = threadIdx.x % 4; op_.log_sum_exp && half < 2 && FragmentRow(half) < to.rows) {
       const float log2_sum = (half ? top_[1] : top_[0]) + __log2f(half ? sums[1] : sums[0]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/fragment.cuh"
+#include "common/float8.cuh"
 #include "common/reduce.cuh"
 
 namespace jax_ops {
@@ -35,7 +36,7 @@ struct Destination {
 
 // Writes a warp's 16 rows, each times its factor. They pass through the warp's rows of `staging`, so that
 // global memory sees whole rows of a head. Columns past the head's end stay as they are in both.
-template <class T, bool kMayBeUnaligned, int kBlocks, int kSize>
+template <class T, bool kMayBeUnaligned, bool kMayBeFloat8 = false, int kBlocks, int kSize>
 __device__ inline void StoreRows(const Fragment<kBlocks>& values, float2 factors,
                                  SharedTile<kTileRows, kSize>& staging, const Heads& heads,
                                  const Destination& to) {
@@ -61,12 +62,21 @@ __device__ inline void StoreRows(const Fragment<kBlocks>& values, float2 factors
     }
   } else if (const int chunk = lane % kBlocks; 8 * chunk < columns) {
     const int row = warp_row + lane / kBlocks;
-    T* target = heads.at<T>(to.first_row + row, to.head) + to.first_column + 8 * chunk;
+    const auto store = [&]<class Out> {
+      Out* target = heads.at<Out>(to.first_row + row, to.head) + to.first_column + 8 * chunk;
 #pragma unroll
-    for (int step = 0; step < 16; step += kRowsAtOnce) {
-      const uint4 eight = *staging.template at<uint4>(row + step, first_chunk + chunk);
-      if (row + step < to.rows) StorePastL1(target + step * heads.row_stride, eight);
-    }
+      for (int step = 0; step < 16; step += kRowsAtOnce) {
+        const uint4 eight = *staging.template at<uint4>(row + step, first_chunk + chunk);
+        if constexpr (std::is_same_v<Out, Float8>) {
+          const Pack<T, 8> values{eight.x, eight.y, eight.z, eight.w};
+          if (row + step < to.rows) StoreEight(target + step * heads.row_stride, values);
+        } else {
+          if (row + step < to.rows) StorePastL1(target + step * heads.row_stride, eight);
+        }
+      }
+    };
+    kMayBeFloat8&& heads.buffer.type == Type::kFloat8 ? store.template operator()<Float8>()
+                                                      : store.template operator()<T>();
   }
   __syncwarp();
 }

@@ -1,4 +1,4 @@
-// The 16-bit float types as plain storage, for host and device alike. Arithmetic is done in float.
+// The narrow float types as plain storage, for host and device alike. Arithmetic is done in float.
 #pragma once
 
 #include <bit>
@@ -66,6 +66,12 @@ struct Float16 {
     return std::bit_cast<float>(wide | uint32_t(bits & 0x8000) << 16);
 #endif
   }
+};
+
+// E4M3, without infinities. Only CUDA kernels read and write it.
+struct Float8 {
+  static constexpr float kLargest = 448;
+  uint8_t bits;
 };
 
 }  // namespace jax_ops

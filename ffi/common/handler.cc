@@ -33,11 +33,12 @@ Type TypeOf(ffi::DataType type) {
       return Type::kFloat16;
     case ffi::BF16:
       return Type::kBFloat16;
+    case ffi::F8E4M3FN:
+      return Type::kFloat8;
     case ffi::F64:
     case ffi::C64:
     case ffi::C128:
     case ffi::F8E5M2:
-    case ffi::F8E4M3FN:
       return Type::kOtherFloat;
     case ffi::S32:
       return Type::kInt32;

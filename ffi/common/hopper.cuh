@@ -135,8 +135,8 @@ struct MapAxis {
   int box;
 };
 
-// Describes a tensor of 16-bit elements, innermost axis first. A box's rows are 64 or 128 bytes, and land
-// swizzled; what lies outside the tensor lands as zeros.
+// Describes a tensor of 16-bit elements, innermost axis first. A box's rows are 32, 64 or 128 bytes, and
+// land swizzled; what lies outside the tensor lands as zeros.
 inline CUtensorMap TensorMap(const void* data, std::initializer_list<MapAxis> axes) {
   // Looked up at run time, so that the module loads where there is no driver.
   static const auto encode = [] {
@@ -149,10 +149,12 @@ inline CUtensorMap TensorMap(const void* data, std::initializer_list<MapAxis> ax
   cuuint32_t box[4], steps[4] = {1, 1, 1, 1};
   for (int i = 0; const MapAxis& axis : axes)
     sizes[i] = axis.size, strides[i] = 2 * axis.stride, box[i++] = axis.box;
+  const auto swizzle = box[0] == 16   ? CU_TENSOR_MAP_SWIZZLE_32B
+                       : box[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                      : CU_TENSOR_MAP_SWIZZLE_128B;
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, axes.size(), const_cast<void*>(data),
-                                 sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 box[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                                 sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   Require(status == CUDA_SUCCESS, "TMA cannot describe a buffer");
   return map;
@@ -267,17 +269,22 @@ __device__ inline void AwaitProducts(Registers&... registers) {
 #define JAX_OPS_SUMS_64(i) JAX_OPS_SUMS_32(i), JAX_OPS_SUMS_32(i + 4)
 #define JAX_OPS_SUMS_128(i) JAX_OPS_SUMS_64(i), JAX_OPS_SUMS_64(i + 8)
 #define JAX_OPS_SUMS_192(i) JAX_OPS_SUMS_128(i), JAX_OPS_SUMS_64(i + 16)
-#define JAX_OPS_WGMMA_OF(type, n, keep, operands, layout, ...)                                          \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " keep ", 0; wgmma.mma_async.sync.aligned.m64n" #n       \
-               "k16.f32." type "." type " {" JAX_OPS_TEXT_##n "}, " operands ", p, 1, 1, " layout "; }" \
-               : JAX_OPS_SUMS_##n(0)                                                                    \
+#define JAX_OPS_WGMMA_OF(kind, n, keep, operands, layout, ...)                                         \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " keep ", 0; wgmma.mma_async.sync.aligned.m64n" #n kind \
+               " {" JAX_OPS_TEXT_##n "}, " operands ", p, 1, 1" layout "; }"                           \
+               : JAX_OPS_SUMS_##n(0)                                                                   \
                : __VA_ARGS__)
-#define JAX_OPS_WGMMA(n, ...)                                                                              \
-  if constexpr (8 * kBlocks == n && std::is_same_v<T, BFloat16>) JAX_OPS_WGMMA_OF("bf16", n, __VA_ARGS__); \
-  if constexpr (8 * kBlocks == n && std::is_same_v<T, Float16>) JAX_OPS_WGMMA_OF("f16", n, __VA_ARGS__)
+#define JAX_OPS_WGMMA(n, keep, operands, layout, ...)                                   \
+  if constexpr (8 * kBlocks == n && std::is_same_v<T, BFloat16>)                        \
+    JAX_OPS_WGMMA_OF("k16.f32.bf16.bf16", n, keep, operands, ", " layout, __VA_ARGS__); \
+  if constexpr (8 * kBlocks == n && std::is_same_v<T, Float16>)                         \
+    JAX_OPS_WGMMA_OF("k16.f32.f16.f16", n, keep, operands, ", " layout, __VA_ARGS__);   \
+  if constexpr (8 * kBlocks == n && std::is_same_v<T, Float8>)                          \
+  JAX_OPS_WGMMA_OF("k32.f32.e4m3.e4m3", n, keep, operands, "", __VA_ARGS__)
 
 // sum[64, n] += a[64, 16] * b[n, 16]^T for n = 8 * kBlocks, from shared memory. Without `accumulate` the sum
-// starts from zero. With kTransposed, `b` lies as [16, n].
+// starts from zero. With kTransposed, `b` lies as [16, n]. Float8 is 32 deep, in the same bytes and time, but
+// cannot be transposed.
 template <class T, bool kTransposed = false, int kBlocks>
 __device__ inline void Wgmma(float (&sum)[kBlocks][4], uint64_t a, uint64_t b, bool accumulate) {
   static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16 || kBlocks == 24);

@@ -39,11 +39,12 @@ __device__ inline void AwaitCopies() {
 }
 
 // The byte offset of a 16-byte chunk in a tile of kColumns 16-bit values a row, such that the same chunk of
-// eight neighbouring rows covers all banks. For 32 and 64 columns this is also TMA's and wgmma's swizzle.
+// eight neighbouring rows covers all banks. Up to 64 columns this is also TMA's and wgmma's swizzle.
 template <int kColumns>
 __device__ inline uint32_t Swizzled(int row, int chunk) {
-  static_assert(kColumns == 32 || kColumns % 64 == 0);
-  return row * kColumns * 2 + (chunk ^ (kColumns == 32 ? row / 2 % 4 : row % 8)) * 16;
+  static_assert(kColumns == 16 || kColumns == 32 || kColumns % 64 == 0);
+  constexpr int kChunks = kColumns < 64 ? kColumns / 8 : 8;
+  return row * kColumns * 2 + (chunk ^ row / (8 / kChunks) % kChunks) * 16;
 }
 
 // Lanes 8i to 8i + 7 give the row addresses of the 8x8 matrix that lands in fragment[i].

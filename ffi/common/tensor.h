@@ -29,7 +29,7 @@ HOST_DEVICE constexpr T Clamp(T value, std::type_identity_t<T> low, std::type_id
   return value > low ? value : low;
 }
 
-enum class Type { kFloat32, kFloat16, kBFloat16, kOtherFloat, kInt32, kBool, kOther };
+enum class Type { kFloat32, kFloat16, kBFloat16, kOtherFloat, kInt32, kBool, kOther, kFloat8 };
 
 struct Tensor {
   void* data = nullptr;

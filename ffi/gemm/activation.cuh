@@ -22,11 +22,13 @@ __device__ inline float Horner(float t, float highest, float next, Rest... rest)
 // it is relu(x) - |x| * Phi(-|x|), with a minimax polynomial for log2 Phi(-t) that falls for ever. Up to t
 // = 5.5, where float32's 1 + erf runs out of digits, the relative error of Phi is 2.5e-4 for bfloat16
 // and 3.3e-6 for float16: under a tenth of the type's spacing. Beyond that the error of the result is below
-// 1e-9.
+// 1e-9. For float8, which loses such small values anyway, it is 3.7e-3.
 template <class T>
 __device__ inline float Gelu(float x) {
   if constexpr (std::is_same_v<T, float>) return 0.5f * x * erfcf(-0.70710678f * x);
   const float t = fabsf(x);
+  if constexpr (std::is_same_v<T, Float8>)
+    return fmaf(-t, Exp2(Horner(t, -0.016417931f, -0.530355841f, -1.102506495f, -1.005298950f)), Relu(x));
   const float exponent = std::is_same_v<T, BFloat16>
                              ? Horner(t, -0.000233253444f, 0.00486985238f, -0.0445996951f, -0.469678854f,
                                       -1.14626358f, -1.00035816f)

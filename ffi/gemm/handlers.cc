@@ -13,7 +13,24 @@ void AddAndActivate(const Cuda& cuda, const Call& call) {
   const std::string_view name = call.text("activation");
   Run(cuda, BiasActivation{input, bias, call.result(), ActivationNamed(name), IsGated(name)});
 }
-[[maybe_unused]] const bool activation_added = Register<Cuda, AddAndActivate>("bias_activation");
+
+void AddAndNorm(const Cuda& cuda, const Call& call) {
+  const auto [input, weight, bias, residual, norm_weight, norm_bias] = call.operands<6>();
+  const auto [sum, out] = call.results<2>();
+  Run(cuda, Linear{.input = input,
+                   .weight = weight,
+                   .bias = bias,
+                   .out = out,
+                   .residual = residual,
+                   .norm_weight = norm_weight,
+                   .norm_bias = norm_bias,
+                   .epsilon = call.real("epsilon"),
+                   .norm_kind = NormKindNamed(call.text("kind")),
+                   .sum = sum});
+}
+
+[[maybe_unused]] const bool added =
+    Register<Cuda, AddAndActivate>("bias_activation") && Register<Cuda, AddAndNorm>("linear_add_and_norm");
 #endif
 
 Linear ActivatedLinear(const Call& call, const Tensor& out, const Tensor& pre_activation) {

@@ -5,6 +5,7 @@
 
 #include "common/devices.h"
 #include "common/tensor.h"
+#include "norm/norm.h"
 
 namespace jax_ops {
 
@@ -34,6 +35,15 @@ struct Linear {
   Tensor norm_weight, norm_bias;
   float epsilon = 0;
   bool gated = false;  // the weight's first half makes the gates, and its second half the values
+
+  // The rest is for CUDA alone. The first three are as in Norm.
+  NormKind norm_kind = NormKind::kLayer;
+  Tensor sum, narrow;
+  Tensor scale;      // float32 [n], of the products where they are of float8; those have a bias
+  Tensor out_scale;  // float32, of each column after the activation; `out` is then float8
+
+  bool has_norm() const { return norm_weight || narrow; }
+  const Tensor& result() const { return out ? out : sum; }
 };
 
 void Run(const Cpu& cpu, const Linear& op);

@@ -1,4 +1,6 @@
 // How the Hopper GEMM divides its work and its shared memory.
+//
+// Depths and TMA's columns count 16-bit words, so a float8 product is laid out like one of half the depth.
 #pragma once
 
 #include "common/hopper.cuh"
@@ -8,13 +10,12 @@ namespace jax_ops {
 
 inline constexpr int kDepth = 64;     // of k, in one stage
 inline constexpr int kSlabRows = 64;  // of one wgmma
-inline constexpr int kMaxCluster = 4;
+inline constexpr int kMaxCluster = 8;
 
-enum class Product { kPlain, kGated, kBackward };
+enum class Product { kPlain, kGated, kNormalized, kBackward };
 
 // A tile's result leaves in strips, each as wide as a TMA box can be.
-template <int kSlabCount, int kStripCount, int kStripWidth, int kStageCount,
-          Product kProduct = Product::kPlain>
+template <int kSlabCount, int kStripCount, int kStripWidth, int kStageCount, Product kProduct>
 struct Shape {
   static constexpr int kSlabs = kSlabCount, kStrips = kStripCount, kStripColumns = kStripWidth,
                        kStages = kStageCount;
@@ -23,38 +24,48 @@ struct Shape {
   // So a gate and its value meet in one thread.
   static constexpr bool kGated = kProduct == Product::kGated;
   static constexpr int kParts = kGated ? 2 : 1, kWeightRows = kParts * kColumns;
+  static constexpr bool kNormalized = kProduct == Product::kNormalized;
   // Backward, the weight lies as [depth, columns]. A stage holds a square of it for each strip.
   static constexpr bool kBackward = kProduct == Product::kBackward;
   static_assert(!kBackward || kStripColumns == kDepth);
-  // Two blocks of small tiles fit a multiprocessor, so a chained kernel can load its weights during its
-  // predecessor.
-  static constexpr bool kIsSmall = kSlabs == 1;
+  // With few rows the time is latency. So a warp of its own asks for the weights before the predecessor ends,
+  // and the smallest blocks fit a multiprocessor twice, to start that early.
+  static constexpr bool kWeightsFirst = kStrips < 3;
+  static constexpr int kResidents = kStrips == 1 ? 2 : 1;
 };
-using Large = Shape<2, 3, 64, 4>;  // 128 x 192, which divides every width of BERT and MiniLM
-using Small = Shape<1, 1, 32, 8>;  // spreads a few rows over all multiprocessors
-using LargeGated = Shape<2, 3, 32, 4, Product::kGated>;
-using SmallGated = Shape<1, 1, 32, 6, Product::kGated>;
-using LargeBackward = Shape<2, 3, 64, 4, Product::kBackward>;
+
+// The larger a tile, the less it loads for each product; the smaller, the further it spreads a few rows.
+template <Product kProduct>
+using Large = Shape<2, 3, kProduct == Product::kGated ? 32 : 64, 4, kProduct>;  // 128 x 192
+template <Product kProduct>
+using Square = Shape<2, 2, 64, 5, kProduct>;  // 128 x 128, for the widths that 192 divides badly
+template <Product kProduct>
+using Medium = Shape<1, 2, 64, 8, kProduct>;  // 64 x 128
+template <Product kProduct>
+using Small = Shape<1, 1, 32, kProduct == Product::kGated ? 6 : 8, kProduct>;  // 64 x 32
 
 template <class T>
 struct Params {
   CUtensorMap input, weight, residual;
-  CUtensorMap outs[3];  // the pre-activation's parts if it is wanted, then the result
+  CUtensorMap outs[3];  // in the order in which the epilogue writes them
   const T* bias;
+  const float *scale, *out_scale;
   float* slab_sums;  // optional: the result's column sums, for each slab of rows
   Weights<T> norm_weight, norm_bias;
-  float epsilon;
+  float epsilon, gain;  // the gain is 1 unless the norm writes float8
   Activation activation;
-  bool has_residual;
-  int out_count;
+  bool has_residual, is_centred, writes_sum;
+  int out_count, float8_out;          // the second is a place in `outs`, or -1
   int rows, columns;                  // of the result
   int steps;                          // along k
   int cluster_rows, cluster_columns;  // in blocks; one of the two is 1
+  int input_loaders;                  // the blocks of a cluster that each load a part of the input
   // Counted in clusters. Tiles from `whole_tiles` on are halves, which shorten a last round that is mostly
   // idle.
   int tiles, whole_tiles, tiles_across;
   int last_tile;  // to count down from, or 0 to count up
 
+  __device__ bool writes_float8() const { return float8_out >= 0; }
   __device__ int cluster() const { return cluster_rows * cluster_columns; }
 };
 
@@ -67,25 +78,25 @@ template <class S, class T>
 __device__ Place PlaceOf(const Params<T>& p, int tile) {
   const int rank = ClusterRank(), half = max(tile - p.whole_tiles, 0);
   const unsigned whole = abs(p.last_tile - min(tile, p.whole_tiles) - half / 2);
-  return {int(whole / p.tiles_across * p.cluster_rows + (rank & (p.cluster_rows - 1))) * S::kRows +
-              half % 2 * kSlabRows,
-          int(whole % p.tiles_across * p.cluster_columns + (rank & (p.cluster_columns - 1))) * S::kColumns,
-          tile < p.whole_tiles ? S::kSlabs : 1};
+  const int down = S::kNormalized ? whole : whole / p.tiles_across * p.cluster_rows + rank;
+  const int across = S::kNormalized ? rank : whole % p.tiles_across;
+  return {down * S::kRows + half % 2 * kSlabRows, across * S::kColumns, tile < p.whole_tiles ? S::kSlabs : 1};
 }
 
-// The residual comes in through a strip, and the result goes out through it. Both warpgroups use it, in turn.
+// What the epilogue needs for a strip, by pairs of columns. Both warpgroups use a strip, in turn.
 template <class S>
 struct Strip {
-  alignas(1024) uint16_t values[S::kSlabs][kSlabRows][S::kStripColumns];
-  float2 bias[S::kParts][S::kStripColumns / 2];
-  float2 norm_weight[S::kStripColumns / 2], norm_bias[S::kStripColumns / 2];
+  static constexpr int kPairs = S::kStripColumns / 2;
+  float2 scale[S::kParts][kPairs], bias[S::kParts][kPairs];
+  float2 last_factor[kPairs], last_addend[kPairs];  // the norm's weight and bias, or `out_scale`
   Barrier ready[2], written;
 };
 
-// What each block of a cluster knows of one warp's rows: the {mean, sum of squared deviations} of two rows.
+// What the other blocks of a cluster know of one warp's rows: the {mean, sum of squared deviations} of two
+// rows.
 template <class S>
 struct Statistics {
-  float4 from[kMaxCluster][S::kSlabs][8];
+  float4 from[S::kNormalized ? kMaxCluster - 1 : 1][S::kSlabs][8];
   Barrier arrived;
 };
 
@@ -94,6 +105,8 @@ struct Shared {
   struct alignas(1024) {
     uint16_t input[S::kRows][kDepth], weight[S::kWeightRows][kDepth];
   } stages[S::kStages];
+  // The residual comes in through these, and the results go out. Float8 takes the first half of each slab.
+  uint16_t values[S::kStrips][S::kSlabs][kSlabRows][S::kStripColumns];
   Strip<S> strips[S::kStrips];
   Ring<S::kStages> ring;
   // One set for each warpgroup is enough. A neighbour sends a tile's statistics only once its strips are free

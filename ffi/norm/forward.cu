@@ -2,6 +2,7 @@
 //
 // A layer norm takes values relative to the row's first one before the mean is formed. That keeps the digits
 // of a row with a large common offset, and makes a constant row exactly zero whatever the width.
+#include "common/float8.cuh"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
 #include "norm/dropout.cuh"
@@ -19,13 +20,15 @@ struct Params {
   int64_t rows, width;
   float epsilon;
   bool centred;
+  Float8* narrow;
+  float gain;
 };
 
 // Rows that take more than a warp have a block each.
 constexpr int BlockThreads(int lanes) { return lanes > 32 ? lanes : kThreads; }
 
 // kLanes threads share a row, and each makes up to kPacks loads of every term.
-template <class T, int kLanes, int kPacks, class Rows>
+template <class T, int kLanes, int kPacks, bool kNarrow, class Rows>
 __global__ void __launch_bounds__(BlockThreads(kLanes)) NormInRegisters(Params<T> p, Rows rows) {
   AdmitSuccessor();
   const int64_t row = GlobalThread() / kLanes;
@@ -33,7 +36,9 @@ __global__ void __launch_bounds__(BlockThreads(kLanes)) NormInRegisters(Params<T
   const auto column = [=](int pack) { return first + pack * kLanes * kPack; };
 
   // Where registers allow, the weights load first: later they would queue behind other warps' rows.
-  const bool weights_first = kPacks == 3 && sizeof(T) == 2 && !p.weight.is_float && !p.bias.is_float;
+  const bool has_out = !kNarrow || p.out;
+  const bool weights_first =
+      has_out && kPacks == 3 && sizeof(T) == 2 && !p.weight.is_float && !p.bias.is_float;
   Pack<T, kPack> weights[kPacks], biases[kPacks] = {};
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
@@ -88,6 +93,13 @@ __global__ void __launch_bounds__(BlockThreads(kLanes)) NormInRegisters(Params<T
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
     if (row >= p.rows || column(pack) >= width) break;
+    if constexpr (kNarrow) {
+      float gained[kPack];
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) gained[i] = values[pack][i] * (scale * p.gain);
+      StoreEight(p.narrow + row * width + column(pack), gained);
+    }
+    if (!has_out) continue;
     float weight[kPack], bias[kPack] = {};
     if (weights_first) {
 #pragma unroll
@@ -117,23 +129,32 @@ __global__ void __launch_bounds__(kThreads) NormAnyWidth(Params<T> p, Rows rows)
   for (int64_t i = threadIdx.x; i < p.width; i += kThreads) {
     const int64_t at = blockIdx.x * p.width + i;
     if (p.sum) p.sum[at] = T(terms[i]);
-    p.out[at] = T(centred(i) * scale * p.weight[i] + (p.bias ? p.bias[i] : 0));
+    if (p.narrow) p.narrow[at].bits = NarrowPair(centred(i) * (scale * p.gain), 0);
+    if (p.out) p.out[at] = T(centred(i) * scale * p.weight[i] + (p.bias ? p.bias[i] : 0));
   }
 }
 
-template <class T, int... kWidths, class Rows>
+template <class T, bool kNarrow, int... kWidths, class Rows>
 void Normalize(const Cuda& cuda, const Norm& norm, const Rows& rows, std::span<const Tensor> terms) {
-  const Params<T> p{
-      Weights<T>(norm.weight), Weights<T>(norm.bias), norm.out.as<T>(), norm.sum.as<T>(),
-      norm.out.size(0, -1),    norm.out.dim(-1),      norm.epsilon,     norm.kind == NormKind::kLayer};
+  const Tensor& result = kNarrow ? norm.narrow : norm.out;
+  const Params<T> p{.weight = Weights<T>(norm.weight),
+                    .bias = Weights<T>(norm.bias),
+                    .out = norm.out.as<T>(),
+                    .sum = norm.sum.as<T>(),
+                    .rows = result.size(0, -1),
+                    .width = result.dim(-1),
+                    .epsilon = norm.epsilon,
+                    .centred = norm.kind == NormKind::kLayer,
+                    .narrow = norm.narrow.as<Float8>(),
+                    .gain = Float8Gain(result.dim(-1))};
   const bool aligned = p.width % kPack == 0 && norm.weight.aligned() && norm.bias.aligned() &&
-                       norm.out.aligned() && norm.sum.aligned() &&
+                       norm.out.aligned() && norm.sum.aligned() && norm.narrow.aligned() &&
                        std::ranges::all_of(terms, [](const Tensor& term) { return term.aligned(); });
   const auto in_registers = [&]<int kWidth> {
     constexpr int kPacks = kWidth % 3 == 0 ? 3 : 4, kLanes = kWidth / kPack / kPacks;
     constexpr int kBlock = BlockThreads(kLanes);
-    Launch(cuda, NormInRegisters<T, kLanes, kPacks, Rows>, {CeilDiv(p.rows * kLanes, kBlock), kBlock}, p,
-           rows);
+    Launch(cuda, NormInRegisters<T, kLanes, kPacks, kNarrow, Rows>,
+           {CeilDiv(p.rows * kLanes, kBlock), kBlock}, p, rows);
   };
   if (!aligned || !DispatchAtLeast<kWidths...>(p.width, in_registers)) {
     Launch(cuda, NormAnyWidth<T, Rows>, {p.rows, kThreads}, p, rows);
@@ -144,15 +165,22 @@ void Normalize(const Cuda& cuda, const Norm& norm, const Rows& rows, std::span<c
 
 void Run(const Cuda& cuda, const AddNorm& op) {
   const Tensor terms[] = {op.input, op.residual};
+  if (op.norm.narrow) {
+    return DispatchHalf(op.input, [&]<class T> {
+      const AddNormRows<T> rows(op.input, op.residual, op.dropout);
+      Normalize<T, true, 384, 768, 1024, 2048, 4096, 8192>(cuda, op.norm, rows, terms);
+    });
+  }
   DispatchFloat(op.input, [&]<class T> {
     const AddNormRows<T> rows(op.input, op.residual, op.dropout);
-    Normalize<T, 128, 384, 768, 1024, 2048, 4096, 8192, 16384>(cuda, op.norm, rows, terms);
+    Normalize<T, false, 128, 384, 768, 1024, 2048, 4096, 8192, 16384>(cuda, op.norm, rows, terms);
   });
 }
 
 void Run(const Cuda& cuda, const Embedding& op) {
   DispatchFloat(op.norm.out, [&]<class T> {
-    Normalize<T, 384, 768, 1024, 4096, 16384>(cuda, op.norm, EmbeddingRows<T>(op.tables, op.ids), op.tables);
+    Normalize<T, false, 384, 768, 1024, 4096, 16384>(cuda, op.norm, EmbeddingRows<T>(op.tables, op.ids),
+                                                     op.tables);
   });
 }
 

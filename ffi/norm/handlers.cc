@@ -15,6 +15,23 @@ JAX_OPS_HANDLER(norm) {
   Run(device, AddNorm{input, residual, options});
 }
 
+#if JAX_OPS_CUDA
+// The first result is the norm if there is a weight, and otherwise the sum.
+static void NormToFloat8(const Cuda& cuda, const Call& call) {
+  const auto [input, residual, weight, bias] = call.operands<4>();
+  const auto [wide, narrow] = call.results<2>();
+  const Norm options{.weight = weight,
+                     .bias = bias,
+                     .out = weight ? wide : Tensor{},
+                     .epsilon = call.real("epsilon"),
+                     .kind = NormKindNamed(call.text("kind")),
+                     .sum = weight ? Tensor{} : wide,
+                     .narrow = narrow};
+  Run(cuda, AddNorm{input, residual, options});
+}
+[[maybe_unused]] const bool float8_added = Register<Cuda, NormToFloat8>("float8_norm");
+#endif
+
 JAX_OPS_HANDLER(norm_backward) {
   const auto [input, residual, weight, cotangent, sum_cotangent] = call.operands<5>();
   const auto [d_sum, sums] = call.results<2>();

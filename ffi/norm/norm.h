@@ -23,7 +23,13 @@ struct Norm {
   float epsilon;
   NormKind kind = NormKind::kLayer;
   Tensor sum;  // an optional second result: the rows before the norm
+  // Optional, on CUDA: the rows before the weight, times Float8Gain. With it, `weight` and `out` are
+  // optional.
+  Tensor narrow;
 };
+
+// No element of a normalised row exceeds the root of its width, so this fills float8's range and never clips.
+inline float Float8Gain(int64_t width) { return Float8::kLargest / std::sqrt(static_cast<float>(width)); }
 
 // Of the input, before the residual is added.
 struct InputDropout {

@@ -1,4 +1,5 @@
 #include "common/handler.h"
+#include "rope/heads.h"
 #include "rope/rope.h"
 
 namespace jax_ops {
@@ -13,5 +14,11 @@ Rope RopeOf(const Call& call, bool backward) {
 
 JAX_OPS_HANDLER(rope) { Run(device, RopeOf(call, /*backward=*/false)); }
 JAX_OPS_HANDLER(rope_backward) { Run(device, RopeOf(call, /*backward=*/true)); }
+
+JAX_OPS_HANDLER(prepare_heads) {
+  const auto [qkv, query_weight, key_weight, rotation] = call.operands<4>();
+  Run(device, PrepareHeads{qkv, call.result(), query_weight, key_weight, rotation, call.integer("queries"),
+                           call.integer("keys"), call.real("epsilon")});
+}
 
 }  // namespace jax_ops

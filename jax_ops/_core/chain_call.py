@@ -11,9 +11,16 @@ from jax.core import ShapedArray
 from jax_ops._core import chain_plan, lowering
 from jax_ops._core.call import Call
 from jax_ops._core.chain_steps import Step, Value
+from jax_ops._core.signature import FLOAT8
 
 # As `Type` in ffi/common/tensor.h numbers them. Chainable ops have float results, and scratch memory of bytes.
-_TYPES = {np.dtype(jnp.float32): 0, np.dtype(jnp.float16): 1, np.dtype(jnp.bfloat16): 2, np.dtype(jnp.uint8): 6}
+_TYPES = {
+    np.dtype(jnp.float32): 0,
+    np.dtype(jnp.float16): 1,
+    np.dtype(jnp.bfloat16): 2,
+    np.dtype(jnp.uint8): 6,
+    FLOAT8: 7,
+}
 
 
 @dataclasses.dataclass

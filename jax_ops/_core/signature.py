@@ -13,6 +13,7 @@ says where `L` stands.
     Data, Data2...   any type, the same wherever it occurs
     Index            int32 or int64; the op sees int32
     Bool, F32, U32   that type
+    F8               float8, as E4M3
 """
 
 import dataclasses
@@ -27,7 +28,14 @@ import numpy as np
 from jax_ops._core.gpus import Gpu
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
-_FIXED = {"Index": np.dtype("int32"), "Bool": np.dtype(bool), "F32": np.dtype("float32"), "U32": np.dtype("uint32")}
+FLOAT8 = np.dtype(jnp.float8_e4m3fn)
+_FIXED = {
+    "Index": np.dtype("int32"),
+    "Bool": np.dtype(bool),
+    "F32": np.dtype("float32"),
+    "U32": np.dtype("uint32"),
+    "F8": FLOAT8,
+}
 _FLOAT_OR = {"Weight": np.dtype("float32"), "Mask": np.dtype(bool)}
 _TERM = re.compile(r"(?:(\w+): )?(\w+)\[([^]]*)\](\?)?(?:\*(\w+))?")
 

@@ -95,5 +95,6 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
         choices=["float32", "float16", "bfloat16"],
         help="default: bfloat16 from Ampere GPUs on, else float32",
     )
+    add("--quantize", choices=["float8"], help="round the layers: half the memory, and faster on Hopper")
     add("--device", metavar="NAME", help="the only one to use, such as cpu or cuda:1 (default: all)")
     add("--max-batch-tokens", type=int, metavar="N", help="tokens in one batch; lower it if memory runs out")

@@ -15,9 +15,8 @@ def load_model(options: argparse.Namespace) -> "TextModel":
     from jax_ops.text import load  # slow to import, and a mistake in the arguments or the input need not wait for it
 
     _cache_compiled_programs()
-    return load(
-        options.model, options.revision, options.dtype, max_batch_tokens=options.max_batch_tokens, device=options.device
-    )
+    keywords = {name: getattr(options, name) for name in ("max_batch_tokens", "device", "quantize")}
+    return load(options.model, options.revision, options.dtype, **keywords)
 
 
 def _cache_compiled_programs() -> None:

@@ -105,8 +105,7 @@ def advance(
     plan: Plan, weights: list[jax.Array], search: Search, prompts: Prompts, state: State, steps: jax.Array
 ) -> State:
     """Decodes until every row has finished, or for at least `steps` steps."""
-    dtype = plan.model(weights).limits.dtype
-    model = plan.model([x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in weights])
+    model = plan.model(weights).narrowed()
     step = functools.partial(_step, model, search, prompts, plan.implementation)
 
     # A GPU waits for the host at each test of a loop's condition, but not in a loop of a fixed length.

@@ -35,6 +35,9 @@ class LanguageModel(Protocol):
     @property
     def limits(self) -> Limits: ...
 
+    def narrowed(self) -> "LanguageModel":
+        """With any master weights in the type that it computes in."""
+
     def prefill(
         self,
         ids: jax.Array,

@@ -1,7 +1,7 @@
 """The three ways in which a block's tokens meet: whole sequences, a chunk of a prefill, and a decoding step."""
 
 import dataclasses
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,15 @@ from jax_ops.models.rope import Rope
 from jax_ops.models.spec import Config, Spec
 from jax_ops.ops.attention import varlen_attention, varlen_attention_qkv
 from jax_ops.ops.attention.alibi import alibi_slopes
-from jax_ops.ops.attention.decode import rotate, step_attention
+from jax_ops.ops.attention.decode import step_attention
+from jax_ops.ops.attention.packed import varlen_attention_qkv_to_float8
 
 
 class Attention(Protocol):
     """A pytree that all the blocks of one call share."""
+
+    def rotation(self, spec: Spec) -> jax.Array | None:
+        """By which the block must turn its queries and keys first."""
 
     def __call__(
         self,
@@ -48,6 +52,11 @@ class Positions:
     def rotation(self, spec: Spec) -> jax.Array | None:
         return None if spec.rope is None else self.rotations[self.ropes.index(spec.rope)]
 
+    def keywords(self, spec: Spec) -> dict[str, Any]:
+        """For the packed attention ops."""
+        tables = {"alibi_slopes": self.slopes, "relative_bias": self.relative_bias}
+        return {"scale": spec.scale, "causal": spec.causal, "local_window_size": spec.window, **tables}
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -67,20 +76,43 @@ class Sequences:
         implementation: Implementation,
     ) -> tuple[jax.Array, None]:
         context = varlen_attention_qkv(
-            rotate(qkv, self.positions.rotation(spec), spec.num_kv_heads),
+            qkv,
             self.offsets,
             max_seq_len=self.max_len,
             num_kv_heads=spec.num_kv_heads,
-            scale=spec.scale,
-            causal=spec.causal,
-            local_window_size=spec.window,
-            alibi_slopes=self.positions.slopes,
-            relative_bias=self.positions.relative_bias,
             dropout_rate=0.0 if dropout_key is None else spec.dropout.probabilities,
             dropout_key=dropout_key,
             implementation=implementation,
+            **self.positions.keywords(spec),
         )
         return context, None
+
+    def rotation(self, spec: Spec) -> jax.Array | None:
+        return self.positions.rotation(spec)
+
+    def to_float8(self, spec: Spec, qkv: jax.Array, implementation: Implementation) -> jax.Array:
+        keywords = {
+            "num_kv_heads": spec.num_kv_heads,
+            "implementation": implementation,
+            **self.positions.keywords(spec),
+        }
+        return varlen_attention_qkv_to_float8(qkv, self.offsets, max_seq_len=self.max_len, **keywords)
+
+    def serves_lone_queries(self, spec: Spec) -> bool:
+        """A lone query stands at its last key. That is right if it sees none after it, or if distances do not count."""
+        by_distance = spec.window, self.positions.slopes, self.positions.relative_bias
+        return spec.causal or all(each is None for each in by_distance)
+
+    def of_lone_queries(self, spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, rows: jax.Array) -> jax.Array:
+        """The context of `q[B, H, D]`: one query of each sequence, which lies in `rows`."""
+        starts, ends, queries = self.offsets[:-1], self.offsets[1:], jnp.arange(len(self.offsets))
+        offsets = self.offsets
+        if spec.causal:  # the keys after a query become a sequence without one
+            offsets = jnp.append(jnp.stack([starts, jnp.clip(rows + 1, starts, ends)], axis=1), ends[-1])
+            queries = jnp.repeat(queries, 2)[1:]
+        keywords: dict[str, Any] = self.positions.keywords(spec) | {"max_seq_len_q": 1, "max_seq_len_k": self.max_len}
+        context: jax.Array = varlen_attention(q, k, v, queries, offsets, **keywords)
+        return context
 
 
 @jax.tree_util.register_dataclass
@@ -103,7 +135,7 @@ class Chunk:
     ) -> tuple[jax.Array, Cache]:
         assert cache is not None
         rows = len(qkv)
-        q, k, v = split_heads(spec, rotate(qkv, self.positions.rotation(spec), spec.num_kv_heads))
+        q, k, v = jnp.split(qkv, [spec.num_heads, spec.num_heads + spec.num_kv_heads], axis=1)
         keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, k, self.first, axis=0)
         values = jax.lax.dynamic_update_slice_in_dim(cache.values, v, self.first, axis=0)
         context = varlen_attention(
@@ -114,13 +146,13 @@ class Chunk:
             jnp.minimum(self.offsets, self.first + rows),
             max_seq_len_q=min(rows, self.max_len),
             max_seq_len_k=self.max_len,
-            scale=spec.scale,
-            causal=True,
-            local_window_size=spec.window,
-            alibi_slopes=self.positions.slopes,
             implementation=implementation,
+            **self.positions.keywords(spec),
         )
         return context, Cache(keys, values)
+
+    def rotation(self, spec: Spec) -> jax.Array | None:
+        return self.positions.rotation(spec)
 
 
 @jax.tree_util.register_dataclass
@@ -153,6 +185,5 @@ class Step:
         )
         return context, Cache(keys, values)
 
-
-def split_heads(spec: Spec, qkv: jax.Array) -> list[jax.Array]:
-    return jnp.split(qkv, [spec.num_heads, spec.num_heads + spec.num_kv_heads], axis=1)
+    def rotation(self, spec: Spec) -> None:
+        """The step's kernel turns them itself."""

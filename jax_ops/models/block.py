@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from jax_ops._core import Implementation, chain
+from jax_ops._core import Implementation
 from jax_ops.engine.protocol import Cache
-from jax_ops.models.attention import Attention, split_heads
-from jax_ops.models.fusion import Fusion, is_own_linear, is_own_norm
+from jax_ops.models.attention import Attention
+from jax_ops.models.fusion import Fusion, Stream, is_own_linear, is_own_norm
 from jax_ops.models.parts import Dropout, Initializer, Linear, Norm, split_key
 from jax_ops.models.spec import Spec
 from jax_ops.ops.linear.reference import sums_per_output
@@ -51,78 +50,59 @@ class Block(nnx.Module):
         implementation: Implementation = None,
     ) -> tuple[jax.Array, Cache | None]:
         """The hidden states `[T, E]` after this block, and its cache with their keys and values."""
-        spec, rates, fuse = self.spec, self.spec.dropout, Fusion(implementation)
-        attention_key, out_key, inner_key, down_key = split_key(dropout_key, 4)
-        drop_out = Dropout.draw(len(x), rates.attention_out, out_key)
-        drop_inner = Dropout.draw(len(x), rates.inner, inner_key)
-        drop_down = Dropout.draw(len(x), rates.down, down_key)
+        stream, cache = self.advance(Stream(x), attention, cache, None, dropout_key, implementation)
+        return stream.x, cache
 
-        def attend(qkv: jax.Array) -> tuple[jax.Array, Cache | None]:
-            qkv = qkv.reshape(len(qkv), spec.num_heads + 2 * spec.num_kv_heads, spec.head_size)
-            context, new_cache = attention(spec, self._norm_heads(fuse, qkv), cache, attention_key, implementation)
-            return jax.lax.collapse(context, 1), new_cache
-
+    def advance(
+        self,
+        stream: Stream,
+        attention: Attention,
+        cache: Cache | None,
+        following: "Block | None",
+        dropout_key: jax.Array | None,
+        implementation: Implementation,
+    ) -> tuple[Stream, Cache | None]:
+        """A call, whose last kernel may apply the first norm of the `following` block."""
+        spec, fuse = self.spec, Fusion(implementation)
+        attention_key, *keys = split_key(dropout_key, 4)
         if spec.norm_place == "after":
-            qkv, x = fuse.linear_and_input(self.qkv, x)
-            context, cache = attend(qkv)
-            x = fuse.linear_add_norm(self.attention_out, drop_out, self.attention_norm, context, x)
-            x = fuse.feed_forward_add_norm(
-                self.up, spec.activation, drop_inner, self.down, drop_down, self.down_norm, x
-            )
+            qkv, x = fuse.linear_and_input(self.qkv, stream.x)
         else:
-            context, cache = attend(fuse.norm_linear(self.attention_norm, self.qkv, x))
-            x = fuse.linear_norm_add(self.attention_out, self.attention_out_norm, drop_out, context, x)
-            inner = drop_inner(fuse.norm_linear(self.mlp_norm, self.up, x, spec.activation))
-            x = fuse.linear_norm_add(self.down, self.down_norm, drop_down, inner, x)
-        return x, cache
+            qkv, x = fuse.norm_linear(*stream.pending(self.attention_norm), self.qkv), stream.x
+        qkv = fuse.heads(spec, self.query_norm, self.key_norm, attention.rotation(spec), qkv)
+        context, cache = attention(spec, qkv, cache, attention_key, implementation)
+        return self.finish(jax.lax.collapse(context, 1), x, implementation, following, keys), cache
 
-    def _norm_heads(self, fuse: Fusion, qkv: jax.Array) -> jax.Array:
-        if self.query_norm is None and self.key_norm is None:
-            return qkv
-        q, k, v = split_heads(self.spec, qkv)
-        return jnp.concatenate([fuse.norm(self.query_norm, q), fuse.norm(self.key_norm, k), v], axis=1)
+    def project(self, stream: Stream, rows: slice, implementation: Implementation) -> jax.Array:
+        """Only what some `rows` of the weight `qkv` give."""
+        weight, bias = self.qkv.operands(stream.x.dtype)
+        pending = stream.pending(None if self.spec.norm_place == "after" else self.attention_norm)
+        return Fusion(implementation).norm_product(*pending, weight[rows], None if bias is None else bias[rows])
 
-
-def run_blocks(
-    blocks: Sequence[Block],
-    x: jax.Array,
-    attention: Attention,
-    caches: Sequence[Cache] | None = None,
-    *,
-    dropout_key: jax.Array | None = None,
-    implementation: Implementation = None,
-) -> tuple[jax.Array, list[Cache]]:
-    """`x[T, E]` through each block in turn, and the new `caches` if there are any.
-
-    In a compiled program, our own blocks become one chain of kernels. A user's may keep state, so they are only called.
-    """
-    if isinstance(x, jax.core.Tracer) and dropout_key is None and all(map(_is_own_block, blocks)):
-        chained: tuple[jax.Array, list[Cache]] = _chained(list(blocks), x, attention, caches, None, implementation)
-        return chained
-    return _in_turn(blocks, x, attention, caches, dropout_key, implementation)
-
-
-def _in_turn(
-    blocks: Sequence[Block],
-    x: jax.Array,
-    attention: Attention,
-    caches: Sequence[Cache] | None,
-    dropout_key: jax.Array | None,
-    implementation: Implementation,
-) -> tuple[jax.Array, list[Cache]]:
-    new_caches = []
-    for i, (block, key) in enumerate(zip(blocks, split_key(dropout_key, len(blocks)), strict=True)):
-        cache = None if caches is None else caches[i]
-        x, cache = block(x, attention, cache, dropout_key=key, implementation=implementation)
-        if cache is not None:
-            new_caches.append(cache)
-    return x, new_caches
+    def finish(
+        self,
+        context: jax.Array,
+        x: jax.Array,
+        implementation: Implementation,
+        following: "Block | None" = None,
+        dropout_keys: Sequence[jax.Array | None] = (None, None, None),
+    ) -> Stream:
+        """All that comes after attention."""
+        spec, fuse = self.spec, Fusion(implementation)
+        rates = spec.dropout.attention_out, spec.dropout.inner, spec.dropout.down
+        drop_out, drop_inner, drop_down = (
+            Dropout.draw(len(x), *each) for each in zip(rates, dropout_keys, strict=True)
+        )
+        if spec.norm_place == "after":
+            x = fuse.linear_add_norm(self.attention_out, drop_out, self.attention_norm, context, x)
+            feed_forward = self.up, spec.activation, drop_inner, self.down
+            return Stream(fuse.feed_forward_add_norm(*feed_forward, drop_down, self.down_norm, x))
+        stream = fuse.linear_norm_add(self.attention_out, self.attention_out_norm, drop_out, context, x, self.mlp_norm)
+        inner = drop_inner(fuse.norm_linear(*stream.pending(self.mlp_norm), self.up, spec.activation))
+        next_norm = None if following is None else following.attention_norm
+        return fuse.linear_norm_add(self.down, self.down_norm, drop_down, inner, stream.x, next_norm)
 
 
-# The jit keeps the trace, so that an eager `grad` or `vmap` does not compile at each call.
-_chained = jax.jit(chain(_in_turn), static_argnames="implementation")
-
-
-def _is_own_block(block: Block) -> bool:
+def is_own_block(block: Block) -> bool:
     parts = (part for part in vars(block).values() if callable(part))
     return type(block) is Block and all(is_own_linear(part) or is_own_norm(part) for part in parts)

@@ -14,12 +14,13 @@ from jax_ops._core.arguments import Array, as_index
 from jax_ops.engine.generation import Generator, Settings
 from jax_ops.engine.protocol import Cache, Limits, PromptIds
 from jax_ops.models.attention import Chunk, Positions, Step
-from jax_ops.models.block import run_blocks
 from jax_ops.models.fusion import Fusion
 from jax_ops.models.loading import Blueprint
 from jax_ops.models.padded import Padded, call_packed
 from jax_ops.models.parts import Initializer, Norm, dropout, split_key
+from jax_ops.models.quantizing import cast_weights
 from jax_ops.models.soft_prompt import SoftPrompt
+from jax_ops.models.stack import run_blocks
 from jax_ops.models.transformer import Transformer
 from jax_ops.ops.ragged.batch import Ragged, look_up, real_rows, take_rows
 
@@ -143,6 +144,9 @@ class Decoder(Transformer):
         x = dropout(x, self.config.embedding_dropout, embedding_key)
         return self._last_hidden(Ragged(x, ids.offsets, ids.max_len), positions, layers_key, implementation)
 
+    def _embedded(self, ids: Ragged, types: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._embed(ids.values, ids.position_ids, None, None), ids.position_ids
+
     def _embed(
         self, ids: jax.Array, positions: jax.Array, soft_rows: jax.Array | None, implementation: Implementation
     ) -> jax.Array:
@@ -189,6 +193,9 @@ class CachedDecoder:
             cache_row=(config.block.num_kv_heads, config.block.head_size),
             dtype=self.model.dtype,
         )
+
+    def narrowed(self) -> "CachedDecoder":
+        return CachedDecoder(cast_weights(self.model, self.model.dtype))
 
     def prefill(
         self,

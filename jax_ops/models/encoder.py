@@ -123,14 +123,21 @@ class Encoder(Transformer):
     def _packed(
         self, ids: Ragged, columns: jax.Array, types: jax.Array, key: jax.Array | None, implementation: Implementation
     ) -> Ragged:
-        real = real_rows(ids.offsets, len(ids.values))
         embedding_key, layers_key = split_key(key, 2)
+        x, positions = self._embed(ids, columns, types, embedding_key, implementation)
+        return self._last_hidden(Ragged(x, ids.offsets, ids.max_len), positions, layers_key, implementation)
+
+    def _embedded(self, ids: Ragged, types: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._embed(ids, ids.position_ids, types, None, None)
+
+    def _embed(
+        self, ids: Ragged, columns: jax.Array, types: jax.Array, key: jax.Array | None, implementation: Implementation
+    ) -> tuple[jax.Array, jax.Array]:
+        real = real_rows(ids.offsets, len(ids.values))
         tokens, positions, types = (jnp.where(real, x, 0) for x in (ids.values, self._positions(ids, columns), types))
         x = self.embeddings(tokens, positions, types, implementation).astype(self.dtype)
-        x = dropout(x, self.config.embedding_dropout, embedding_key)
-        if self.projection is not None:
-            x = Fusion(implementation).linear(self.projection, x)
-        return self._last_hidden(Ragged(x, ids.offsets, ids.max_len), positions, layers_key, implementation)
+        x = dropout(x, self.config.embedding_dropout, key)
+        return x if self.projection is None else Fusion(implementation).linear(self.projection, x), positions
 
     def _positions(self, ids: Ragged, columns: jax.Array) -> jax.Array:
         """Each token's position, as in transformers.

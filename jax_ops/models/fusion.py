@@ -13,12 +13,26 @@ import jax.numpy as jnp
 
 from jax_ops._core import Implementation
 from jax_ops.models.parts import Dropout, Linear, Norm
+from jax_ops.models.spec import Spec
 from jax_ops.ops.add_norm import dropout_add_norm
+from jax_ops.ops.attention.heads import prepare_heads
+from jax_ops.ops.linear.add_norm import linear_add_and_norm
 from jax_ops.ops.linear.post_norm import FEED_FORWARD_ADD_NORM, LINEAR_AND_INPUT, LINEAR_DROPOUT_ADD_NORM
 from jax_ops.ops.linear.reference import ACTIVATIONS
-from jax_ops.ops.linear.step import step_linear
+from jax_ops.ops.linear.step import MOST_STEP_ROWS, step_linear
 
 Part = Callable[[jax.Array], jax.Array]
+
+
+class Stream(NamedTuple):
+    """The residual stream `x[T, E]`, and the norm that comes next if the kernel that made `x` has applied it too."""
+
+    x: jax.Array
+    normed: jax.Array | None = None
+
+    def pending(self, norm: Part | None) -> tuple[Part | None, jax.Array]:
+        """What is left of `norm`, and its input."""
+        return (norm, self.x) if self.normed is None else (None, self.normed)
 
 
 class _LayerNorm(NamedTuple):
@@ -51,13 +65,13 @@ class Fusion:
             return linear(x, activation, self.implementation)
         return ACTIVATIONS[activation or "none"](linear(x).astype(jnp.float32)).astype(x.dtype)
 
-    def norm_linear(self, norm: Part | None, linear: Part, x: jax.Array, activation: str | None = None) -> jax.Array:
+    def norm_linear(self, norm: Part | None, x: jax.Array, linear: Part, activation: str | None = None) -> jax.Array:
         if is_own_linear(linear):
-            return self.norm_product(norm, *linear.operands(x.dtype), x, activation)
+            return self.norm_product(norm, x, *linear.operands(x.dtype), activation)
         return self.linear(linear, self.norm(norm, x), activation)
 
     def norm_product(
-        self, norm: Part | None, weight: jax.Array, bias: jax.Array | None, x: jax.Array, activation: str | None = None
+        self, norm: Part | None, x: jax.Array, weight: jax.Array, bias: jax.Array | None, activation: str | None = None
     ) -> jax.Array:
         activation = activation or "none"
         if not is_own_norm(norm):
@@ -76,12 +90,43 @@ class Fusion:
             implementation=self.implementation,
         )
 
-    def linear_norm_add(
-        self, linear: Part, norm: Part | None, dropout: Dropout, x: jax.Array, residual: jax.Array
+    def heads(
+        self,
+        spec: Spec,
+        query_norm: Part | None,
+        key_norm: Part | None,
+        rotation: jax.Array | None,
+        projected: jax.Array,
+        *,
+        queries: int | None = None,
+        keys: int | None = None,
     ) -> jax.Array:
-        if is_own_linear(linear) and norm is None and not dropout.drops:
-            return step_linear(x, *linear.operands(x.dtype), residual=residual, implementation=self.implementation)
-        return residual + dropout(self.norm(norm, self.norm_linear(None, linear, x)))
+        """Splits a projection into heads, and norms and turns the `queries` and `keys`. By default it has all."""
+        qkv = projected.reshape(len(projected), projected.shape[1] // spec.head_size, spec.head_size)
+        queries, keys = spec.num_heads if queries is None else queries, spec.num_kv_heads if keys is None else keys
+        query_weight, key_weight = (_rms_weight(norm, spec, qkv) for norm in (query_norm, key_norm))
+        if (query_weight is None, key_weight is None) != (query_norm is None, key_norm is None):  # one is not ours
+            q, k, v = jnp.split(qkv, [queries, queries + keys], axis=1)
+            qkv = jnp.concatenate([self.norm(query_norm, q), self.norm(key_norm, k), v], axis=1)
+            query_weight = key_weight = None
+        operands = query_weight, key_weight, rotation
+        if all(operand is None for operand in operands):
+            return qkv
+        # Attention's kernels take any head size, so whoever insists on kernels must not be refused here.
+        how = None if self.implementation == "kernel" else self.implementation
+        return prepare_heads(qkv, *operands, queries=queries, keys=keys, epsilon=spec.norm.epsilon, implementation=how)
+
+    def linear_norm_add(
+        self, linear: Part, norm: Part | None, dropout: Dropout, x: jax.Array, residual: jax.Array, then: Part | None
+    ) -> Stream:
+        """`then` is the norm that will read the sum. For a few rows, the product after that norm applies it."""
+        if not is_own_linear(linear) or norm is not None or dropout.drops:
+            return Stream(residual + dropout(self.norm(norm, self.norm_linear(None, x, linear))))
+        weight, bias = linear.operands(x.dtype)
+        if is_own_norm(then) and self.implementation != "kernel" and len(x) > MOST_STEP_ROWS:
+            operands = x, weight, bias, residual, *then.wide_operands(x.dtype), then.spec.epsilon, then.spec.kind
+            return Stream(*linear_add_and_norm(*operands, implementation=self.implementation))
+        return Stream(step_linear(x, weight, bias, residual=residual, implementation=self.implementation))
 
     def linear_and_input(self, linear: Part, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Whoever takes `x` from here as the residual has its cotangent added inside the backward product."""
@@ -119,6 +164,13 @@ class Fusion:
     ) -> jax.Array:
         options = {"epsilon": ln.epsilon, "rate": dropout.rate, "implementation": self.implementation}
         return op(*operands, ln.weight, ln.bias, dropout.row_seeds, **options)
+
+
+def _rms_weight(norm: Part | None, spec: Spec, x: jax.Array) -> jax.Array | None:
+    """Of the one kind of norm that is fused with RoPE."""
+    if is_own_norm(norm) and norm.spec == spec.norm and spec.norm.kind == "rms":
+        return norm.wide_operands(x.dtype)[0]
+    return None
 
 
 def _biased_layer_norm(norm: Part | None, x: jax.Array) -> _LayerNorm | None:

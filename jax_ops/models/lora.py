@@ -109,6 +109,7 @@ def add_lora(
     Returns:
         A new module, whose adapters are float32 `nnx.LoRAParam`. So is a new head, which has to be trained with them.
     """
+    model._require_wide("take adapters")
     rank = as_count("rank", rank)
     if isinstance(alpha, bool) or not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
         raise ValueError(f"alpha must be a positive number, got {alpha!r}")

@@ -12,7 +12,7 @@ from jax_ops._core import Implementation
 from jax_ops.models.spec import NormSpec
 from jax_ops.ops.dropout import drop, seeds_of_rows
 from jax_ops.ops.linear.forward import linear
-from jax_ops.ops.norm import layer_norm, rms_norm
+from jax_ops.ops.norm import norm_of_kind
 
 Param = nnx.Param[jax.Array]
 
@@ -66,10 +66,7 @@ class Norm(nnx.Module):
         return self.operands(dtype if self.weight.dtype == dtype and not self.spec.offset else jnp.float32)
 
     def __call__(self, x: jax.Array, implementation: Implementation = None) -> jax.Array:
-        weight, bias = self.wide_operands(x.dtype)
-        if self.spec.kind == "rms":
-            return rms_norm(x, weight, self.spec.epsilon, implementation=implementation)
-        return layer_norm(x, weight, bias, self.spec.epsilon, implementation=implementation)
+        return norm_of_kind(self.spec.kind, x, *self.wide_operands(x.dtype), self.spec.epsilon, implementation)
 
 
 class Dropout(NamedTuple):

@@ -3,7 +3,7 @@
 import abc
 import warnings
 from collections.abc import Callable
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jax_ops.checkpoint.writing import save, save_adapter
 from jax_ops.models.adapter_loading import AdapterReader
 from jax_ops.models.adapter_saving import stored_adapter
 from jax_ops.models.attention import Positions, Sequences
-from jax_ops.models.block import Block, run_blocks
+from jax_ops.models.block import Block
 from jax_ops.models.family import Family, Json
 from jax_ops.models.fusion import Fusion, Part
 from jax_ops.models.heads import Classifier, HeadName, Heads, Labels, Transform, pool_tokens
@@ -26,11 +26,17 @@ from jax_ops.models.loading import Blueprint, Reader
 from jax_ops.models.lora import merge_adapters
 from jax_ops.models.padded import Padded
 from jax_ops.models.parts import Initializer, Linear, Norm
+from jax_ops.models.quantizing import check_format, is_quantized, quantize_blocks, refuse_gradients
 from jax_ops.models.saving import stored_form
+from jax_ops.models.stack import run_blocks, run_blocks_for_one_token
 from jax_ops.ops.ragged.batch import Ragged, clear_spare_rows
 
 Hidden = TypeVar("Hidden", Ragged, jax.Array)  # packed `[T, E]`, or padded `[B, S, E]`
 _Head = TypeVar("_Head")
+
+# XLA makes a CUDA graph only of five calls or more, and without one the host launches slower than a few rows compute.
+# So where the layers may be a whole program, they are four calls after the one for attention's schedule.
+_PIECES_FOR_A_GRAPH, _FEW_ROWS = 4, 4096
 
 
 class Transformer(nnx.Module):
@@ -124,6 +130,7 @@ class Transformer(nnx.Module):
         Args:
             folder: Any model in it is replaced, and a failure leaves it as it was.
         """
+        self._require_wide("be saved")
         config, tensors = stored_form(merge_adapters(self), self._family(self.config.model_type))
         save(folder, config, tensors, self.config.companions)
 
@@ -135,8 +142,26 @@ class Transformer(nnx.Module):
         Args:
             folder: Any adapter in it is replaced, and a failure leaves it as it was.
         """
+        self._require_wide("be saved")
         config, tensors, metadata = stored_adapter(self, self._family(self.config.model_type))
         save_adapter(folder, config, tensors, metadata, self.config.origin.adapter_companions)
+
+    def quantize(self, format: Literal["float8"]) -> Self:
+        """A module for inference, whose layers keep their weights in half the memory and multiply in float8.
+
+        It needs no calibration, and clips nothing. Adapters are merged first. docs/quantization.md has the details.
+
+        Args:
+            format: "float8", which is E4M3.
+
+        Returns:
+            A new module, which shares its embeddings and heads with this one. It refuses gradients and saving.
+        """
+        check_format(format)
+        model = nnx.clone(merge_adapters(self))
+        if not is_quantized(model.layers):
+            model.layers = nnx.List(quantize_blocks(model.layers, self.dtype))  # type: ignore[arg-type]
+        return model
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "deterministic":  # as `train` and `eval` set it, those of a module around this one too
@@ -168,7 +193,10 @@ class Transformer(nnx.Module):
             `[T, E]`, whose spare rows may hold anything.
         """
         weights = jax.tree.leaves(self.layers)
-        hidden = self._layers(_shield_gradients(hidden, weights), hidden.position_ids, dropout_key, implementation)
+        pieces = _PIECES_FOR_A_GRAPH if len(hidden.values) <= _FEW_ROWS else 1
+        hidden = self._layers(
+            _shield_gradients(hidden, weights), hidden.position_ids, dropout_key, implementation, pieces
+        )
         return _shield_gradients(hidden, weights)
 
     def pool(self, hidden: Ragged | jax.Array) -> jax.Array:
@@ -226,6 +254,10 @@ class Transformer(nnx.Module):
     def _add_embeddings(self, new: Initializer) -> None: ...
 
     @abc.abstractmethod
+    def _embedded(self, ids: Ragged, types: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The input of the layers, without dropout, and each token's position."""
+
+    @abc.abstractmethod
     def _token_table(self) -> jax.Array: ...
 
     @abc.abstractmethod
@@ -263,14 +295,30 @@ class Transformer(nnx.Module):
     def _relative_bias(self) -> jax.Array | None:
         return None
 
+    def _sequences(self, tokens: Ragged, positions: jax.Array) -> Sequences:
+        return Sequences(Positions.of(self.config, positions, self._relative_bias()), tokens.offsets, tokens.max_len)
+
     def _layers(
-        self, hidden: Ragged, positions: jax.Array, dropout_key: jax.Array | None, implementation: Implementation
+        self,
+        hidden: Ragged,
+        positions: jax.Array,
+        dropout_key: jax.Array | None,
+        implementation: Implementation,
+        pieces: int = 1,
     ) -> Ragged:
-        attention = Sequences(
-            Positions.of(self.config, positions, self._relative_bias()), hidden.offsets, hidden.max_len
-        )
-        x, _ = run_blocks(self.layers, hidden.values, attention, dropout_key=dropout_key, implementation=implementation)
+        x, layers, attention = hidden.values, self.layers, self._sequences(hidden, positions)
+        if dropout_key is not None:
+            self._require_wide("take a dropout_key")
+        if is_quantized(layers):
+            x, layers = refuse_gradients((x, layers))
+        x, _ = run_blocks(layers, x, attention, dropout_key=dropout_key, implementation=implementation, pieces=pieces)
         return Ragged(x, hidden.offsets, hidden.max_len)
+
+    def _last_hidden_of(self, ids: Ragged, types: jax.Array, rows: jax.Array) -> jax.Array:
+        """The `rows[B]` of a call's result, one from each sequence, for less work. The ids are not checked."""
+        x, positions = self._embedded(ids, types)
+        x = run_blocks_for_one_token(self.layers, x, self._sequences(ids, positions), rows)
+        return Fusion().norm(self.final_norm, x)
 
     def _last_hidden(
         self, embedded: Ragged, positions: jax.Array, dropout_key: jax.Array | None, implementation: Implementation
@@ -285,9 +333,14 @@ class Transformer(nnx.Module):
     def _vocabulary_logits(self, norm: Part | None, x: jax.Array, implementation: Implementation) -> jax.Array:
         matrix = self._token_table() if self.output is None else self.output[...]
         bias = None if self.output_bias is None else self.output_bias[...].astype(x.dtype)
-        logits = Fusion(implementation).norm_product(norm, matrix.astype(x.dtype), bias, x)
+        logits = Fusion(implementation).norm_product(norm, x, matrix.astype(x.dtype), bias)
         cap = self.config.heads.logit_softcap
         return logits if cap is None else (cap * jnp.tanh(logits.astype(jnp.float32) / cap)).astype(x.dtype)
+
+    def _require_wide(self, action: str) -> None:
+        if is_quantized(self.layers):
+            advice = "use the one that it was made from, and quantize after that"
+            raise ValueError(f"{type(self).__name__}: a quantised model cannot {action}: {advice}")
 
     def _require_logits(self) -> None:
         if not self._heads.logits:

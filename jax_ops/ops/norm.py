@@ -120,6 +120,19 @@ def _apply(
     return op(input, residual, weight, bias, epsilon=epsilon, kind=kind, implementation=implementation)
 
 
+def norm_of_kind(
+    kind: NormKind,
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    epsilon: float,
+    implementation: Implementation = None,
+) -> jax.Array:
+    if kind == "rms":
+        return rms_norm(input, weight, epsilon, implementation=implementation)
+    return layer_norm(input, weight, bias, epsilon, implementation=implementation)
+
+
 @overload
 def layer_norm(
     input: jax.Array,

@@ -10,6 +10,7 @@ from jax_ops.checkpoint.hub import CheckpointError
 from jax_ops.checkpoint.reading import Checkpoint
 from jax_ops.engine.generation import Generator
 from jax_ops.models.decoder import CachedDecoder, Decoder
+from jax_ops.models.quantizing import is_quantized
 from jax_ops.models.registry import find_family
 from jax_ops.models.transformer import Transformer
 from jax_ops.text.defaults import read_defaults
@@ -64,6 +65,8 @@ class LoadedModel(TextModel):
         self._module = module = get_module() if device is None else jax.device_put(get_module(), device)
         self._recipe = (module, checkpoint.name, checkpoint.config, budget, device and device_name(device))
         self._known: dict[str, Fact] = {"dtype": module.dtype.name}
+        if is_quantized(module.layers):
+            self._known["quantize"] = "float8"
 
         generates = isinstance(module, Decoder) and module.config.block.causal and module._heads.logits
         pipeline, tasks, obstacle = None, Tasks(), ""

@@ -13,6 +13,7 @@ import numpy as np
 from jax_ops.checkpoint.files import CONFIG
 from jax_ops.checkpoint.reading import Checkpoint
 from jax_ops.models.lora import merge_adapters
+from jax_ops.models.quantizing import cast_weights
 from jax_ops.models.transformer import Transformer
 from jax_ops.text.tokenize.classes import Json
 
@@ -38,9 +39,6 @@ def copy_for_inference(module: Transformer, dtype: np.dtype, device: jax.Device)
         placed: jax.Array = jax.device_put(weight, device)
         return placed
 
-    def copy(weight: jax.Array) -> jax.Array:
-        return jnp.array(weight, dtype if jnp.issubdtype(weight.dtype, jnp.floating) else None, copy=True)
-
-    twin: Transformer = jax.tree.map(copy, merge_adapters(jax.tree.map(place, module)))
+    twin: Transformer = jax.tree.map(jnp.copy, cast_weights(merge_adapters(jax.tree.map(place, module)), dtype))
     twin.dtype = dtype
     return twin

@@ -61,10 +61,10 @@ class TextModel(abc.ABC):
         """The model's tasks, limits and defaults.
 
         Returns:
-            `model_type`, `tasks`, `dtype`, `max_length` and `max_batch_tokens`. For `embed`: `embedding_size`,
-            `pooling`, `normalize` and the names of the `prompts`. A classifier or a tagger adds its `labels`. A model
-            that generates gives those two limits for that task, and adds `embedding_max_length` and whether it has a
-            `chat_template`.
+            `model_type`, `tasks`, `dtype`, `max_length`, `max_batch_tokens` and any `quantize`. For `embed`:
+            `embedding_size`, `pooling`, `normalize` and the names of the `prompts`. A classifier or a tagger adds its
+            `labels`. A model that generates gives those two limits for that task, and adds `embedding_max_length` and
+            whether it has a `chat_template`.
         """
         return copy.deepcopy({"model_type": self._model_type, "tasks": list(self.tasks), **self._facts()})
 

@@ -21,13 +21,16 @@ from jax_ops.engine.feed import Bursts
 from jax_ops.engine.memory import out_of_memory_advice
 from jax_ops.engine.packing import Batch, Row, Shape, Shapes, pack, plan_shapes, split
 from jax_ops.engine.sharing import Results, SharedQueue
+from jax_ops.models.decoder import Decoder
+from jax_ops.models.encoder import Encoder
 from jax_ops.models.transformer import Transformer
-from jax_ops.ops.ragged.batch import Ragged, locate_rows
+from jax_ops.ops.ragged.batch import Ragged, locate_rows, take_rows
 from jax_ops.text.steps import Step
 
 _BATCHES_IN_FLIGHT = 3
 # A small call waits behind those. So after one, a large job has just one in flight for so many batches.
 _CONSIDERATE_BATCHES = 16
+_FEWEST_PRUNED_TOKENS = 2048  # on a GPU. For fewer, the launches that it adds take longer than the work it saves
 _MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs the jnp references
 # Products that our kernels leave to XLA go straight to cuBLAS: tuning Triton for them takes most of the compile time.
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
@@ -40,8 +43,7 @@ class Encoded(NamedTuple):
 
     model: Transformer
     steps: tuple[Step, ...]
-    ids: jax.Array  # [T]
-    hidden: Ragged
+    hidden: Ragged  # with `Head.lone_tokens`, only those
     seconds: jax.Array  # [B]: where the second part of each sequence starts
 
 
@@ -53,6 +55,10 @@ class Head(abc.ABC):
 
     reads_pairs: ClassVar[bool] = True  # a second part is a second text, with that token type
     per_token: ClassVar[bool] = False
+
+    def lone_tokens(self, model: Transformer, ids: Ragged) -> jax.Array | int | None:
+        """Its place in each sequence, if the head reads only one token."""
+        return None
 
     @abc.abstractmethod
     def __call__(self, encoded: Encoded) -> jax.Array:
@@ -218,19 +224,37 @@ class Runner:
 
     def _program(self, head: Head, shape: Shape) -> _Program:
         structure, second_type = self._structure, self._second_type  # not self, whose weights a cycle would keep alive
+        prunes = self._on_cpu or shape.tokens >= _FEWEST_PRUNED_TOKENS
 
         def encode(weights: list[jax.Array], buffers: jax.Array) -> jax.Array:
             model, steps = jax.tree.unflatten(structure, weights)
             ids, offsets, seconds = split(buffers[0], shape)
-            segments, positions = locate_rows(offsets, shape.tokens)
-            types = jnp.where(positions >= seconds.at[segments].get(mode="clip"), second_type, 0)
-            packed = Ragged(ids, offsets, shape.max_len)
-            hidden = model(packed, token_type_ids=types) if second_type and head.reads_pairs else model(packed)
-            return head(Encoded(model, steps, ids, hidden, seconds))[None]
+            types = None
+            if second_type and head.reads_pairs:
+                segments, positions = locate_rows(offsets, shape.tokens)
+                types = jnp.where(positions >= seconds.at[segments].get(mode="clip"), second_type, 0)
+            hidden = _hidden_for(head, model, Ragged(ids, offsets, shape.max_len), types, prunes)
+            return head(Encoded(model, steps, hidden, seconds))[None]
 
         if self._mesh:
             encode = jax.shard_map(encode, mesh=self._mesh, in_specs=(P(), P("devices")), out_specs=P("devices"))
         return jax.jit(encode, compiler_options=_COMPILER_OPTIONS)
+
+
+def _hidden_for(head: Head, model: Transformer, ids: Ragged, types: jax.Array | None, prunes: bool) -> Ragged:
+    def whole() -> Ragged:
+        hidden: Ragged = model(ids) if types is None else model(ids, token_type_ids=types)
+        return hidden
+
+    if (places := head.lone_tokens(model, ids)) is None:
+        return whole()
+    rows, is_real = ids.offsets[:-1] + places, ids.lengths > 0
+    if prunes and type(model).__call__ in (Encoder.__call__, Decoder.__call__):
+        values = model._last_hidden_of(ids, jnp.zeros_like(ids.values) if types is None else types, rows)
+        values = jnp.where(is_real[:, None], values, 0)
+    else:
+        values = take_rows(whole().values, rows, is_real)
+    return Ragged(values, jnp.arange(len(rows) + 1), 1)
 
 
 @functools.lru_cache(maxsize=4)

@@ -121,6 +121,15 @@ def test_classify(command):
     assert results == [dataclasses.asdict(result) for result in model.classify(TEXTS)]
 
 
+@pytest.mark.filterwarnings("ignore:float8 gains no speed")
+def test_quantize(command):
+    results, model = command(
+        "classify", ENCODERS / "bert-classifier", ["text"], list(zip(TEXTS)), "--quantize", "float8"
+    )
+    assert model.describe()["quantize"] == "float8"
+    assert results == [dataclasses.asdict(result) for result in model.classify(TEXTS)]
+
+
 def test_classify_reads_pairs_with_an_adapter_on_the_named_device(command, monkeypatch):
     monkeypatch.chdir(ROOT)  # from where the adapter names its base
     adapter, header = task_files.source("tasks/qwen3-adapter"), ["text", "text_pair"]

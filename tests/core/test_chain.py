@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ops
 from jax_ops._core import chain, chain_plan, chain_runs, extension, gpus
 from jax_ops.ops.attention.decode import step_attention
-from jax_ops.ops.linear.forward import linear_add_norm
+from jax_ops.ops.linear.add_norm import linear_add_norm
 from jax_ops.ops.linear.step import step_linear
 from tests.ops.cases.decode import turns
 from tests.ops.spec import Draw, offsets

@@ -10,19 +10,19 @@ from flax import nnx
 from jax_ops import Ragged, models
 from jax_ops._core import gpus
 from tests.core.test_gpus import H100, HOSTS, install, needs_cuda_build  # noqa: F401
-from tests.fixtures.family_cases import CASES, FAMILIES, config_of
+from tests.fixtures.family_cases import CASES, FAMILIES, widened
 
 NAMES = [*FAMILIES, "qwen3-windows", "gemma3_text-bidirectional"]
 TOKENS, LENGTH = 4096, 2000  # no activation of so many tokens is as large as one head's scores
-WIDTHS = ("hidden_size", "embedding_size", "intermediate_size", "head_dim", "dim", "hidden_dim", "n_embd", "n_inner")
 
 
-def traced(name, device, **options):
+def traced(name, device, quantize=False, **options):
     """In bfloat16, at widths that the GEMM takes."""
-    config = config_of(name)
-    config = config | {key: 4 * config[key] for key in WIDTHS if key in config}
+    config = widened(name, 4)
     config |= {key: 2048 for key in ("max_position_embeddings", "n_positions") if key in config}
     model = nnx.eval_shape(lambda: getattr(models, CASES[name].module)(config, rngs=nnx.Rngs(0), dtype="bfloat16"))
+    if quantize:
+        model = jax.eval_shape(lambda model: model.quantize("float8"), model)
     ids = Ragged.from_list([[5] * LENGTH, [6] * 9], TOKENS)
     sharding = jax.sharding.SingleDeviceSharding(device)
     inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), (model, ids))

@@ -78,6 +78,7 @@ class Spec:
     handler: str = ""  # the custom call to find in the program, where that is not the op's name
     # Whether a kernel serves these arrays on a platform ("cpu" or "cuda"); if not, "kernel" must raise.
     has_kernel: Callable[[str, list], bool] = lambda platform, arrays: True
+    rounds: bool = False  # to or from float8, so it has no derivative
     unread: tuple[int, ...] = ()  # the positions of arrays whose values do not enter the result
     tolerance: float = 2e-6  # for float32, relative to the largest expected value
 

@@ -10,7 +10,8 @@ import pytest
 import jax_ops
 from jax_ops._core import gpus
 from jax_ops.ops.linear import post_norm
-from jax_ops.ops.linear.forward import linear, linear_add_norm
+from jax_ops.ops.linear.add_norm import linear_add_norm
+from jax_ops.ops.linear.forward import linear
 from tests.ops.cases.attention import level_scores
 from tests.ops.cases.norm import dropout
 from tests.ops.gradient_oracle import attention_and_gradients

@@ -62,6 +62,9 @@ def assert_close(results, expected, tolerance, plain=None):
             continue
         wanted = wanted.astype(np.float64)
         largest = lambda x: np.abs(x[np.isfinite(x)]).max(initial=0)
+        if result.dtype.itemsize == 1:  # float8: each element is within half a step of a value that was nearly right
+            np.testing.assert_allclose(result.astype(np.float64), wanted, rtol=0.07, atol=2**-8 * largest(wanted))
+            continue
         allowed = max(tolerance, float(jnp.finfo(result.dtype).eps) / 2) * largest(wanted)
         if plain is not None and any(is_float(x) and x.dtype.itemsize == 2 for x in plain):
             allowed = max(allowed, 2 * largest(np.asarray(plain[i]).astype(np.float64) - wanted))
@@ -200,6 +203,8 @@ class Differentiable:
 
 
 def takes_floats(spec):
+    if spec.rounds:
+        return []
     return [row for row in transformed(spec) if any(map(is_float, spec.draw(*row, "float32").arrays))]
 
 

@@ -12,6 +12,7 @@ from jax_ops._core import Chainable, Fault, Implementation, Op, Problem, twin
 from jax_ops._core.values import lengths_outside
 from jax_ops.ops.attention.cache import append_rows
 from jax_ops.ops.attention.form import VariantAttrs
+from jax_ops.ops.attention.heads import turn
 from jax_ops.ops.attention.reference import contract
 from jax_ops.ops.attention.variant import (
     TABLE_TERMS,
@@ -129,13 +130,11 @@ def decode_attention(
     return _DECODE_ATTENTION(*operands, implementation=implementation, **variant.attrs)
 
 
-def rotate(qkv: jax.Array, rotation: jax.Array | None, kv_heads: int) -> jax.Array:
+def _rotate(qkv: jax.Array, rotation: jax.Array | None, kv_heads: int) -> jax.Array:
     """RoPE on the queries and keys of `qkv[T, H + 2G, D]`, by the cosines and sines in `rotation[T, 2, D / 2]`."""
     if rotation is None:
         return qkv
-    low, high = jnp.split(qkv.astype(jnp.float32), 2, axis=-1)
-    cos, sin = jnp.split(rotation, 2, axis=1)
-    turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(qkv.dtype)
+    turned = turn(qkv, rotation).astype(qkv.dtype)
     return jnp.where(jnp.arange(qkv.shape[1])[:, None] < qkv.shape[1] - kv_heads, turned, qkv)
 
 
@@ -151,7 +150,7 @@ def _append_and_attend(
     **attrs: Unpack[VariantAttrs],
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     kv_heads = k_cache.shape[2]
-    q, k, v = jnp.split(rotate(qkv, rotation, kv_heads), [H, H + kv_heads], axis=1)
+    q, k, v = jnp.split(_rotate(qkv, rotation, kv_heads), [H, H + kv_heads], axis=1)
     k_cache = append_rows(k_cache, k[:, None], lengths - 1)
     v_cache = append_rows(v_cache, v[:, None], lengths - 1)
     return _attend(q, k_cache, v_cache, lengths, slopes, **attrs), k_cache, v_cache

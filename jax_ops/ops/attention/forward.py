@@ -5,13 +5,21 @@ from collections.abc import Callable, Iterable
 
 import jax
 
-from jax_ops._core import Chainable, Fault, Implementation, Op
+from jax_ops._core import Chainable, Fault, Implementation, Op, Problem
 from jax_ops._core.arguments import as_static
+from jax_ops._core.signature import FLOAT8
 from jax_ops.ops.attention.backward import Backward
 from jax_ops.ops.attention.form import COUNTER_BYTES, Form, Operand, empty_heads_obstacle
 from jax_ops.ops.attention.variant import Variant, check_head_groups
+from jax_ops.ops.linear.limits import hopper_unsupported
 
 WithLse = tuple[jax.Array, jax.Array]
+
+
+def _float8_obstacle(problem: Problem, platform: str) -> str | None:
+    if problem["D"] % 16 or not 0 < problem["D"] <= 256:
+        return f"the kernel needs heads of a multiple of 16, up to 256, got {problem['D']}"
+    return hopper_unsupported(problem, "the kernel")
 
 
 class Attention:
@@ -36,6 +44,14 @@ class Attention:
             form.reference,
             unsupported=empty_heads_obstacle,
         )
+        self._to_float8 = forward_op(
+            f"{form.name}_to_float8",
+            f"{form.operand_terms} -> F8[{form.query_axes} H D]",
+            lambda *operands, **attrs: form.reference(*operands, **attrs)[0].astype(FLOAT8),
+            unfused=lambda *operands, **attrs: self._plain(*operands, **attrs).astype(FLOAT8),
+            unsupported=_float8_obstacle,
+            label=None,
+        )
         backward = Backward(form)
         self._plain.define_vjp(backward.without_lse, self._plain_saving_both)
         self._with_lse.define_vjp(backward.with_lse, self._saving_both)
@@ -47,6 +63,9 @@ class Attention:
         op = self._with_lse if as_static(self._plain.label, "return_lse", return_lse) else self._plain
         operands = *arrays, *variant.tables, variant.dropout_seeds
         return op(*operands, implementation=implementation, **variant.attrs, **own)
+
+    def to_float8(self, *arrays: Operand, variant: Variant, implementation: Implementation, **own: int) -> jax.Array:
+        return self._to_float8(*arrays, *variant.tables, None, implementation=implementation, **variant.attrs, **own)
 
     def _saving_both(
         self, *operands: Operand, implementation: Implementation, **attrs: float

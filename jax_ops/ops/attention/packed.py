@@ -1,7 +1,7 @@
 """Attention inside each sequence of a packed batch."""
 
 from collections.abc import Iterator
-from typing import Literal, Required, TypedDict, Unpack, overload
+from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
@@ -271,6 +271,21 @@ def varlen_attention_qkv(
         return_lse=return_lse,
         implementation=implementation,
     )
+
+
+def varlen_attention_qkv_to_float8(
+    qkv: jax.Array,
+    cu_seq_lens: jax.Array,
+    *,
+    max_seq_len: int,
+    num_kv_heads: int,
+    implementation: Implementation = None,
+    **keywords: Any,
+) -> jax.Array:
+    """The result of `varlen_attention_qkv`, rounded to float8, whose range the values must fit."""
+    variant = Variant.from_keywords("varlen_attention_qkv", qkv, **keywords)
+    sizes = {"H": qkv.shape[1] - 2 * num_kv_heads, "G": num_kv_heads, "max_seq_len": max_seq_len}
+    return _FUSED.to_float8(qkv, cu_seq_lens, variant=variant, implementation=implementation, **sizes)
 
 
 ref_varlen_attention = twin(varlen_attention)

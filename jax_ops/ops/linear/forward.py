@@ -1,17 +1,14 @@
 """Linear layers with a fused epilogue: our own GEMM where it wins, and XLA's dot elsewhere."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
 
 from jax_ops._core import Chainable, Implementation, Op, Problem, twin
-from jax_ops.ops.add_norm import bert_add_norm
-from jax_ops.ops.linear.backward import linear_add_norm_backward, linear_backward, linear_residual_backward
+from jax_ops.ops.linear.backward import linear_backward, linear_residual_backward
 from jax_ops.ops.linear.limits import dot_is_faster, gemm_unsupported
 from jax_ops.ops.linear.reference import ACTIVATIONS, matmul_precision, sums_per_output, unrounded_sums
-from jax_ops.ops.norm import normalize
 
 
 def _rounded_product(input: jax.Array, weight: jax.Array) -> jax.Array:
@@ -52,47 +49,6 @@ def _dot_then_both_results(
     return out, product if bias is None else product + bias
 
 
-def _linear_add_norm(
-    input: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    residual: jax.Array,
-    ln_weight: jax.Array,
-    ln_bias: jax.Array,
-    *,
-    epsilon: float,
-) -> jax.Array:
-    sums = unrounded_sums(input, weight, bias) + residual
-    return normalize(sums, ln_weight, ln_bias, epsilon, "layer").astype(input.dtype)
-
-
-def _linear_then_add_norm(
-    input: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    residual: jax.Array,
-    ln_weight: jax.Array,
-    ln_bias: jax.Array,
-    *,
-    epsilon: float,
-) -> jax.Array:
-    return bert_add_norm(linear(input, weight, bias), residual, ln_weight, ln_bias, epsilon)
-
-
-_NORM_WIDTHS = (384, 768)  # rows that fill a cluster of the CUDA GEMM
-
-
-def _separate_norm_is_faster(problem: Problem, platform: str) -> bool:
-    """The fused norm comes only with large tiles, which a few rows cannot spread over the GPU."""
-    return platform == "cuda" and math.prod(problem["..."]) * problem["n"] < 1 << 20
-
-
-def _norm_unsupported(problem: Problem, platform: str) -> str | None:
-    if platform == "cuda" and problem["n"] not in _NORM_WIDTHS:
-        return f"the CUDA GEMM normalises rows of 384 or 768, got {problem['n']}"
-    return gemm_unsupported(problem, platform)
-
-
 def _check_halves(problem: Problem) -> None:
     if problem["n"] % problem["parts"]:
         raise ValueError(
@@ -129,15 +85,6 @@ _LINEAR_RESIDUAL = _gemm(
     aliases={"out": 0},
     chainable=Chainable(awaited=["input", "out"], overwrites="out"),
 )
-_LINEAR_ADD_NORM = _gemm(
-    "linear_add_norm",
-    f"{_OPERANDS}, residual: Float[... n], ln_weight: Weight[n], ln_bias: Weight[n] -> Float[... n]",
-    _linear_add_norm,
-    unfused=_linear_then_add_norm,
-    unsupported=_norm_unsupported,
-    prefer_reference=_separate_norm_is_faster,
-    chainable=Chainable(awaited=["input", "residual"], overwrites="residual"),
-)
 
 
 def linear_saving_sums(
@@ -151,25 +98,8 @@ def linear_saving_sums(
     return out, (sums,)
 
 
-def _saving_projection(
-    input: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    residual: jax.Array,
-    ln_weight: jax.Array,
-    ln_bias: jax.Array,
-    *,
-    epsilon: float,
-    implementation: Implementation,
-) -> tuple[jax.Array, tuple[jax.Array]]:
-    projected = linear(input, weight, bias, implementation=implementation)
-    out = bert_add_norm(projected, residual, ln_weight, ln_bias, epsilon, implementation=implementation)
-    return out, (projected,)
-
-
 _LINEAR.define_vjp(linear_backward, linear_saving_sums)
 _LINEAR_RESIDUAL.define_vjp(linear_residual_backward)
-_LINEAR_ADD_NORM.define_vjp(linear_add_norm_backward, _saving_projection)
 
 
 def linear_for(
@@ -215,33 +145,6 @@ def linear(
     if activation is not None and not (isinstance(activation, str) and activation in names):
         raise ValueError(f"linear: activation must be None or one of {', '.join(map(repr, names))}, got {activation!r}")
     return linear_for("linear", input, weight, bias, activation=activation or "none", implementation=implementation)
-
-
-def linear_add_norm(
-    input: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    residual: jax.Array,
-    ln_weight: jax.Array,
-    ln_bias: jax.Array,
-    epsilon: float,
-    *,
-    implementation: Implementation = None,
-) -> jax.Array:
-    """`layer_norm(input @ weight.T + bias + residual, ln_weight, ln_bias, epsilon)`.
-
-    Args:
-        input: `[..., k]`.
-        weight: `[n, k]`.
-        bias: `[n]`.
-        residual: `[..., n]`.
-        ln_weight, ln_bias: `[n]`, of `input`'s type or float32.
-
-    Returns:
-        The norm, like `residual`.
-    """
-    operands = (input, weight, bias, residual, ln_weight, ln_bias)
-    return _LINEAR_ADD_NORM(*operands, epsilon=float(epsilon), implementation=implementation)
 
 
 def bert_linear_residual(

@@ -12,6 +12,7 @@ import jax
 
 from jax_ops._core import Implementation, Op
 from jax_ops.ops.add_norm import add_norm_gradients, dropout_add_norm
+from jax_ops.ops.linear.add_norm import linear_add_norm
 from jax_ops.ops.linear.backward import (
     activation_gradients_through,
     column_sums,
@@ -19,8 +20,9 @@ from jax_ops.ops.linear.backward import (
     product_gradients,
     weight_gradient,
 )
-from jax_ops.ops.linear.forward import linear, linear_add_norm, linear_saving_sums
+from jax_ops.ops.linear.forward import linear, linear_saving_sums
 from jax_ops.ops.linear.reference import sums_per_output
+from jax_ops.ops.linear.step import step_linear
 
 Arrays = tuple[jax.Array, ...]
 Gradients = tuple[jax.Array | None, ...]
@@ -36,7 +38,7 @@ def _stretch(name: str, signature: str, steps: Callable[..., Any]) -> Op:
 def _linear_and_input(
     input: jax.Array, weight: jax.Array, bias: jax.Array | None, *, implementation: Implementation = None
 ) -> Arrays:
-    return linear(input, weight, bias, implementation=implementation), input
+    return step_linear(input, weight, bias, implementation=implementation), input
 
 
 def _linear_and_input_backward(
@@ -143,7 +145,7 @@ def _feed_forward(
     implementation: Implementation = None,
     **options: Any,
 ) -> jax.Array:
-    inner = linear(input, up, up_bias, activation=activation, implementation=implementation)
+    inner = step_linear(input, up, up_bias, activation=activation, implementation=implementation)
     operands = inner, down, down_bias, input, ln_weight, ln_bias, row_seeds
     return _merge(*operands, implementation=implementation, **options)
 

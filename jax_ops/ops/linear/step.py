@@ -1,4 +1,4 @@
-"""A decoder's linear layers, each with the norm before it and the activation or residual after it."""
+"""Linear layers for the few rows of a decoding step or a query, with a norm before and an epilogue after."""
 
 import math
 
@@ -8,10 +8,10 @@ import numpy as np
 from jax_ops._core import Chainable, Implementation, Op, Problem
 from jax_ops.ops.linear.forward import bert_linear_residual, linear_for
 from jax_ops.ops.linear.reference import ACTIVATIONS, sums_per_output, unrounded_sums
-from jax_ops.ops.norm import NormKind, layer_norm, normalize, rms_norm
+from jax_ops.ops.norm import NormKind, norm_of_kind, normalize
 
 _TILE_ROWS = 16  # the CUDA kernel reads the weight again, from L2, for each tile of rows
-_MOST_ROWS = 64
+MOST_STEP_ROWS = 64
 _MOST_REREAD_ELEMENTS = 1 << 23
 
 
@@ -49,10 +49,8 @@ def _project_in_steps(
     """With the general norms and linear layers."""
     if residual is not None:
         return bert_linear_residual(input, weight, bias, residual)
-    if norm == "layer":
-        input = layer_norm(input, norm_weight, norm_bias, epsilon)
-    elif norm == "rms":
-        input = rms_norm(input, norm_weight, epsilon)
+    if norm is not None:
+        input = norm_of_kind(norm, input, norm_weight, norm_bias, epsilon)
     return linear_for("step_linear", input, weight, bias, activation=activation)
 
 
@@ -78,7 +76,7 @@ def _steps_are_faster(problem: Problem, platform: str) -> bool:
     if platform != "cuda":  # where launches cost nothing
         return rows > _TILE_ROWS
     rereads = (rows - 1) // _TILE_ROWS
-    return rows > _MOST_ROWS or rereads * problem["w"] * problem["k"] > _MOST_REREAD_ELEMENTS
+    return rows > MOST_STEP_ROWS or rereads * problem["w"] * problem["k"] > _MOST_REREAD_ELEMENTS
 
 
 _STEP_LINEAR = Op(

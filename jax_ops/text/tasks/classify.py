@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
-from jax_ops.ops.ragged.batch import Ragged, take_rows
+from jax_ops.models.transformer import Transformer
+from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.text.inputs import Pair, Texts, as_texts_or_pairs, check_texts_or_pairs
 from jax_ops.text.results import Classification
 from jax_ops.text.runner import Encoded, Head
@@ -29,15 +30,17 @@ class Logits(Head):
 
     pad_id: int | None = None
 
+    def lone_tokens(self, model: Transformer, ids: Ragged) -> jax.Array | int | None:
+        pooling = model.config.heads.pooling
+        if pooling != "last":
+            return None if pooling == "mean" else 0
+        if self.pad_id is None:
+            return ids.lengths - 1
+        places = jnp.where(ids.values != self.pad_id, ids.position_ids, 0)
+        return jax.ops.segment_max(places, ids.segment_ids, len(ids.lengths), indices_are_sorted=True).clip(0)
+
     def __call__(self, encoded: Encoded) -> jax.Array:
-        hidden = encoded.hidden
-        if self.pad_id is not None:
-            count = len(hidden.lengths)
-            places = jnp.where(encoded.ids != self.pad_id, hidden.position_ids, 0)
-            last = jax.ops.segment_max(places, hidden.segment_ids, count, indices_are_sorted=True)
-            rows = take_rows(hidden.values, hidden.offsets[:-1] + last, hidden.lengths > 0)
-            hidden = Ragged(rows, jnp.arange(count + 1), 1)
-        return encoded.model.classify(hidden)
+        return encoded.model.classify(encoded.hidden)
 
 
 class Classifier:

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
 from jax_ops.engine.requests import as_count, warn_caller
+from jax_ops.models.transformer import Transformer
 from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.ops.ragged.pooling import nested_pool
 from jax_ops.text.defaults import POOLINGS
@@ -46,6 +47,11 @@ class Embedding(Head):
     pooling: str
     normalize: bool
     skips_prompt: bool = False
+
+    def lone_tokens(self, model: Transformer, ids: Ragged) -> jax.Array | int | None:
+        if self.skips_prompt or self.pooling not in ("cls", "last"):
+            return None
+        return 0 if self.pooling == "cls" else ids.lengths - 1
 
     def __call__(self, encoded: Encoded) -> jax.Array:
         vectors = self._pool_texts(encoded) if self.skips_prompt else nested_pool(encoded.hidden, self.pooling)

@@ -3,9 +3,8 @@ from scipy.special import erfc, expit
 
 import jax_ops
 from jax_ops._core import gpus
-from jax_ops.ops.linear import backward
-from jax_ops.ops.linear import forward as linear
-from tests.ops.cases.norm import layer_norm
+from jax_ops.ops.linear import add_norm, backward
+from tests.ops.cases.norm import layer_norm, rms_norm
 from tests.ops.spec import Args, Spec
 
 ACTIVATIONS = {
@@ -49,10 +48,25 @@ def normalised(*rows, n, k, shift=0, weights=None):
     return case
 
 
+def summed(*rows, n, k, kind):
+    def case(d):
+        norm = d.floats(n), d.floats(n) if kind == "layer" else None, 1e-5, kind
+        return Args(*operands(d, rows, n, k, bias=kind == "layer"), d.floats(*rows, n, shift=1), *norm)
+
+    return case
+
+
+def sum_and_norm(x, weight, bias, residual, norm_weight, norm_bias, epsilon, kind):
+    sums = linear_oracle(x, weight, bias) + residual
+    if kind == "rms":
+        return sums, rms_norm(sums, norm_weight, epsilon)
+    return sums, layer_norm(sums, norm_weight, norm_bias, epsilon)
+
+
 def has_gemm(platform, arrays):
     n, k = arrays[1].shape
     return platform == "cpu" or (
-        gpus.common().capability == 90 and arrays[1].itemsize == 2 and n % 32 == 0 and k % 8 == 0
+        gpus.common().capability == 90 and arrays[1].itemsize == 2 and n % 8 == 0 and k % 8 == 0
     )
 
 
@@ -125,14 +139,27 @@ SPECS = [
         },
     ),
     Spec(
-        linear.linear_add_norm,
+        add_norm.linear_add_norm,
         lambda x, weight, bias, residual, *norm: layer_norm(linear_oracle(x, weight, bias) + residual, *norm),
-        has_kernel=lambda platform, arrays: has_gemm(platform, arrays) and (platform == "cpu" or len(arrays[1]) >= 384),
+        has_kernel=lambda platform, arrays: (
+            has_gemm(platform, arrays) and (platform == "cpu" or len(arrays[1]) <= 1536)
+        ),
         cases={
             "two row axes": normalised(2, 3, n=384, k=16),
             "two blocks": normalised(300, n=384, k=392, shift=4, weights=np.float32),
             "four blocks, many rounds": normalised(22_001, n=768, k=8),
-            "narrow": normalised(5, n=40, k=24),
+            "one block": normalised(5, n=40, k=24),
+            "ragged": normalised(300, n=312, k=40, shift=40),
+            "too wide": normalised(3, n=1544, k=8),
+        },
+    ),
+    Spec(
+        add_norm.linear_add_and_norm,
+        sum_and_norm,
+        has_kernel=lambda platform, arrays: platform == "cuda" and has_gemm(platform, arrays),
+        cases={
+            "two row axes": summed(2, 3, n=40, k=16, kind="layer"),
+            "many rounds": summed(4300, n=1024, k=8, kind="rms"),
         },
     ),
     Spec(backward.linear_backward_add, lambda cotangent, weight, addend: cotangent @ weight + addend, **BACKWARD),
