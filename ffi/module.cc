@@ -4,6 +4,8 @@
 #include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
+#include <optional>
+
 #include "common/probe.h"
 #include "common/registry.h"
 #include "gemm/forced_tile.h"
@@ -15,9 +17,11 @@ namespace nb = nanobind;
 static nb::list Encode(const jax_ops::WordPiece& word_piece, const std::vector<nb::bytes>& texts,
                        size_t limit) {
   std::vector<std::string_view> views;
-  for (const nb::bytes& text : texts) views.emplace_back(text.c_str(), text.size());
+  size_t bytes = 0;
+  for (const nb::bytes& text : texts) bytes += views.emplace_back(text.c_str(), text.size()).size();
   const auto encoded = [&] {
-    const nb::gil_scoped_release others_may_run;
+    std::optional<nb::gil_scoped_release> others_may_run;
+    if (bytes > 1024) others_may_run.emplace();  // getting the GIL back takes longer than a query does
     return word_piece.Encode(views, limit);
   }();
   nb::list results;

@@ -31,6 +31,7 @@ using ShapeFor = std::conditional_t<
 
 struct Maps {
   CUtensorMap q, k, v;
+  Eviction eviction;
 };
 
 // Under ALiBi a causal query's scores are highest at its last keys. Begun there, the softmax need not chase
@@ -46,7 +47,7 @@ __device__ void Produce(typename S::Pipe& pipeline, int place, const Attention& 
   Producer producer(pipeline);
   work.ForEachItem<S::kStep, S::kOverlaps>(place, gridDim.x * S::kPipelines, [&](const Item<S::kStep>& item) {
     producer.SendJobs(item, work, [&](const Job& job, int side, auto& queries, Barrier& full) {
-      LoadTile(queries[side], maps.q, full, job.first_row, job.rows, job.head, op.head_size);
+      LoadTile(queries[side], maps.q, full, job.first_row, job.rows, job.head, op.head_size, maps.eviction);
       return LoadedBytes(queries[side], op.head_size);
     });
     const int begin = item.tile.first_other + item.visits.begin, end = begin + item.visits.size();
@@ -58,7 +59,7 @@ __device__ void Produce(typename S::Pipe& pipeline, int place, const Attention& 
       for (int step = 0; step < steps; ++step) {
         const int row = begin + ordered(step, steps) * S::kStep;
         const auto load = [&](auto& tile, const CUtensorMap& map, Barrier& full) {
-          LoadTile(tile, map, full, row, end - row, head, op.head_size);
+          LoadTile(tile, map, full, row, end - row, head, op.head_size, maps.eviction);
           return LoadedBytes(tile, op.head_size);
         };
         if constexpr (S::kOverlaps) {
@@ -197,9 +198,14 @@ void Attend(Cuda cuda, const Attention& op) {
     cuda.Fill(work.counter, 0, sizeof(int));
     cuda.chained = false;  // a launch can only be chained to a kernel
   }
+  // In a chain no later kernel reads the projection, and the tiles of a short sequence read it all at once.
+  const bool is_last_use = cuda.chained &&
+                           op.layout.key_rows() <= 4 * int64_t{kTileRows} * op.layout.size() &&
+                           !getenv("NOAH");  // TUNING
   const Maps maps{TileMap<typename S::Queries>(op.q, op.heads, op.layout.query_rows()),
                   TileMap<typename S::Keys>(op.k, op.heads / op.group, op.layout.key_rows()),
-                  TileMap<typename S::Keys>(op.v, op.heads / op.group, op.layout.key_rows())};
+                  TileMap<typename S::Keys>(op.v, op.heads / op.group, op.layout.key_rows()),
+                  is_last_use ? Eviction::kFirst : Eviction::kNormal};
   const Grid grid{std::min<int64_t>(work.most_items(), cuda.multiprocessors), S::kConsumers + kWarpgroup,
                   S::kPipelines * sizeof(typename S::Pipe)};
   Launch(cuda, IsPlain(op) ? HopperAttention<T, S, true> : HopperAttention<T, S, false>, grid, op, work,

@@ -39,13 +39,14 @@ __device__ inline void ClearUnloadedPanels(Tiles& tiles, int head_size) {
 
 template <int kRows, int kSize>
 __device__ inline void LoadTile(SharedTile<kRows, kSize>& tile, const CUtensorMap& map, Barrier& full,
-                                int first_row, int rows, int head, int head_size) {
+                                int first_row, int rows, int head, int head_size,
+                                Eviction eviction = Eviction::kNormal) {
   rows = min(rows, kRows);
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
     if (panel >= LoadedPanels<kSize>(head_size)) break;
     LoadBox(tile.bytes + panel * tile.kPanelBytes, map, full,
-            int4{64 * panel, head, kRows - rows, first_row + rows});
+            int4{64 * panel, head, kRows - rows, first_row + rows}, eviction);
   }
 }
 

@@ -169,21 +169,28 @@ __device__ inline void PrefetchMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int4 at) {
+// The L2 cache's policies, as createpolicy encodes them. Data that is read for the last time should go first.
+enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
+
+__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int4 at,
+                               Eviction eviction) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
-      "%6}], [%2];" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(SharedAddress(&barrier)), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
+      "{%3, %4, %5, "
+      "%6}], [%2], %7;" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(SharedAddress(&barrier)), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+      "l"(static_cast<uint64_t>(eviction))
       : "memory");
 }
 
 // With several `blocks`, the box lands in each of the cluster's blocks, and counts on the barrier of each.
-__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int2 at, int blocks = 1) {
+__device__ inline void LoadBox(void* to, const CUtensorMap& map, Barrier& barrier, int2 at, int blocks = 1,
+                               Eviction eviction = Eviction::kNormal) {
 #define JAX_OPS_LOAD(multicast, mask)                                                                  \
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
-               " [%0], [%1, {%3, %4}], [%2]" mask ";" ::"r"(SharedAddress(to)),                        \
+               ".L2::cache_hint [%0], [%1, {%3, %4}], [%2]" mask ", %6;" ::"r"(SharedAddress(to)),     \
                "l"(&map), "r"(SharedAddress(&barrier)), "r"(at.x), "r"(at.y),                          \
-               "h"(uint16_t((1 << blocks) - 1))                                                        \
+               "h"(uint16_t((1 << blocks) - 1)), "l"(static_cast<uint64_t>(eviction))                  \
                : "memory")
   if (blocks == 1) {
     JAX_OPS_LOAD("", "");

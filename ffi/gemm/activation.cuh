@@ -37,6 +37,14 @@ __device__ inline float Gelu(float x) {
   return fmaf(-t, Exp2(exponent), Relu(x));
 }
 
+// Phi(x) + x phi(x) within 6.3e-5, for 16-bit results. For x > 0 it exceeds 1 by exp(-x^2 / 2) times a
+// minimax polynomial, and it is symmetric about 0.5.
+__device__ inline float RoughGeluSlope(float x) {
+  const float ratio = Horner(fminf(fabsf(x), 8), 0.0027394212f, -0.0252790417f, 0.099659159f, -0.235430806f,
+                             0.795509114f, -0.499937275f);
+  return 0.5f + copysignf(fmaf(Exp2(-0.5f * kLog2E * x * x), ratio, 0.5f), x);
+}
+
 // 0.5 * (1 + tanh(y)) is the logistic function of 2y.
 __device__ inline float GeluTanh(float x) {
   return __fdividef(x, 1 + Exp2(-2 * 0.79788456f * kLog2E * x * fmaf(0.044715f * x, x, 1)));

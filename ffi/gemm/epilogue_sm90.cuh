@@ -4,7 +4,6 @@
 #include "common/float8.cuh"
 #include "common/reduce.cuh"
 #include "gemm/activation.cuh"
-#include "gemm/gelu_backward.h"
 #include "gemm/tiles_sm90.cuh"
 
 namespace jax_ops {
@@ -27,14 +26,14 @@ struct Epilogue {
     float &sum, &value_sum;  // the second differs in a gated tile only
     float residual;
     int row;  // among this thread's
-    const Strip<S>& strip;
+    const Columns<S>& columns;
     int pair;
     bool is_odd;
 
     __device__ float Of(const float2* pairs) const { return is_odd ? pairs[pair].y : pairs[pair].x; }
     __device__ float Biased(int part = 0) const {
-      const float product = part ? value_sum : sum, bias = Of(strip.bias[part]);
-      return kIsFloat8 ? fmaf(product, Of(strip.scale[part]), bias) : product + bias;
+      const float product = part ? value_sum : sum, bias = Of(columns.bias[part]);
+      return kIsFloat8 ? fmaf(product, Of(columns.scale[part]), bias) : product + bias;
     }
   };
 
@@ -51,7 +50,7 @@ struct Epilogue {
       Strip<S>& strip = shared.strips[index];
       if (kWrites || kResidual) strip.ready[side].Await(parity);
       const auto slab_of = [&](int square) {
-        return SharedAddress(shared.values[index][square % S::kSlabs]);
+        return SharedAddress(shared.values[side % S::kSets][index][square % S::kSlabs]);
       };
       const auto address = [&](int square) {
         return slab_of(square) +
@@ -72,7 +71,7 @@ struct Epilogue {
                            sums[slab][S::kGated * S::kColumns / 8 + tile_block][slot],
                            residual,
                            2 * slab + i % 2,
-                           strip,
+                           strip.columns_of(side),
                            int(4 * block + lane % 4),
                            is_odd};
           };
@@ -90,7 +89,7 @@ struct Epilogue {
           StoreMatrices(address(square), squares[square]);
         }
       }
-      if (kWrites) FenceBeforeAsyncAccess(), strip.written.Arrive();
+      if (kWrites) FenceBeforeAsyncAccess(), strip.written[side].Arrive();
     }
     parity ^= kWrites;
   }
@@ -112,9 +111,11 @@ struct Epilogue {
     Pass<T, true>([](Element e) { return e.Biased() + e.residual; });
   }
 
-  // The sums that went into the GELU come in as a residual would.
-  __device__ void WriteGeluGradient() {
-    Pass<T, true>([](Element e) { return e.sum * GeluSlope(e.residual); });
+  // The sums that went into a GELU come in as a residual would.
+  __device__ void WriteGradient() {
+    if (p.activation == Activation::kGelu)
+      return Pass<T, true>([](Element e) { return e.sum * RoughGeluSlope(e.residual); });
+    Pass<T, true>([](Element e) { return e.sum + e.residual; });
   }
 
   // The result has the operands' type, as the next product takes it.
@@ -122,7 +123,7 @@ struct Epilogue {
     WithActivation<In>(p.activation, [&](auto activate) {
       Pass<In>([&](Element e) {
         const float value = S::kGated ? activate(e.Biased()) * e.Biased(S::kParts - 1) : activate(e.Biased());
-        return kIsFloat8 ? value * e.Of(e.strip.last_factor) : value;
+        return kIsFloat8 ? value * e.Of(e.columns.last_factor) : value;
       });
     });
   }
@@ -149,7 +150,8 @@ struct Epilogue {
     Pass<void>([&](Element e) { return e.sum = fmaf(e.sum, scale[e.row], shift[e.row]); });
     if (p.writes_float8()) Pass<Float8>([](Element e) { return e.sum; });
     if (p.norm_weight)
-      Pass<T>([](Element e) { return fmaf(e.sum, e.Of(e.strip.last_factor), e.Of(e.strip.last_addend)); });
+      Pass<T>(
+          [](Element e) { return fmaf(e.sum, e.Of(e.columns.last_factor), e.Of(e.columns.last_addend)); });
   }
 
   __device__ int ColumnsOf(int rank) const { return min(S::kColumns, p.columns - rank * S::kColumns); }
@@ -172,7 +174,7 @@ struct Epilogue {
         Send(around(distance), &statistics.from[distance - 1][slab][quad], own, statistics.arrived);
       }
     }
-    statistics.arrived.Await(round);
+    statistics.arrived.Await(round / S::kSets % 2);
 
     // The other parts' sums of deviations from this block's mean, and of their squares.
 #pragma unroll

@@ -31,7 +31,7 @@ __device__ void LoadOperands(Shared<S>& shared, const Params<T>& p) {
       full.ArriveExpecting(kInput * sizeof(stage.input) + kWeight * sizeof(stage.weight));
       if (kInput && own_rows < S::kRows)
         LoadBox(stage.input[own_rows], p.input, full, int2{step * kDepth, place.row + own_rows},
-                p.cluster_columns);
+                p.cluster_columns, S::kEviction);
       if constexpr (kWeight && S::kGated) {
         // In a cluster of two, one block loads the gates for both, and the other the values.
         for (int part = ClusterRank(); part < S::kParts; part += p.cluster_rows) {
@@ -54,9 +54,9 @@ __device__ void LoadOperands(Shared<S>& shared, const Params<T>& p) {
 
 // Each lane adds up a pair of a written strip's columns, while the strip is being stored.
 template <class S, class T>
-__device__ void SumColumns(const uint16_t (*values)[kSlabRows][S::kStripColumns], Place place, int column,
+__device__ void SumColumns(const uint16_t (*values)[kSlabRows][S::kStripColumns], Place place,
                            const Params<T>& p) {
-  const int lane = threadIdx.x % 32, own = column + 2 * lane;
+  const int lane = threadIdx.x % 32, own = place.column + 2 * lane;
   for (int slab = 0; slab < place.slabs && place.row + slab * kSlabRows < p.rows && own < p.columns; ++slab) {
     const auto* pairs = reinterpret_cast<const uint32_t*>(values[slab]) + lane % 4;
     float2 sums{};
@@ -72,61 +72,81 @@ __device__ void SumColumns(const uint16_t (*values)[kSlabRows][S::kStripColumns]
 
 // Each lane fetches what belongs to a pair of columns.
 template <class S, class In, class T>
-__device__ void LoadColumns(Strip<S>& strip, int column, const Params<T>& p) {
+__device__ void LoadColumns(Columns<S>& columns, int column, const Params<T>& p) {
+  constexpr bool kIsFloat8 = std::is_same_v<In, Float8>;
   const int lane = threadIdx.x % 32, own = column + 2 * lane;
-  if (lane >= strip.kPairs) return;
   const auto pair = [&](const auto& values, int first = 0) {
     return values && own < p.columns ? float2{values[first + own], values[first + own + 1]} : float2{};
   };
+  if (lane >= columns.kPairs) return;
+  // All loads come before the first store, so that they are one wait.
+  float2 scale[S::kParts] = {}, bias[S::kParts], factor{}, addend{};
 #pragma unroll
   for (int part = 0; part < S::kParts; ++part) {
-    strip.bias[part][lane] = pair(p.bias, part * p.columns);
-    if (std::is_same_v<In, Float8>) strip.scale[part][lane] = pair(p.scale, part * p.columns);
+    if (kIsFloat8) scale[part] = pair(p.scale, part * p.columns);
+    bias[part] = pair(p.bias, part * p.columns);
   }
-  if (S::kNormalized) {
-    const float2 weight = pair(p.norm_weight);
-    strip.last_factor[lane] = {__fdividef(weight.x, p.gain), __fdividef(weight.y, p.gain)};
-    strip.last_addend[lane] = pair(p.norm_bias);
-  } else if (std::is_same_v<In, Float8>) {
-    strip.last_factor[lane] = pair(p.out_scale);
-  }
+  if (S::kNormalized) factor = pair(p.norm_weight), addend = pair(p.norm_bias);
+  if (!S::kNormalized && kIsFloat8) factor = pair(p.out_scale);
+#pragma unroll
+  for (int part = 0; part < S::kParts; ++part)
+    columns.scale[part][lane] = scale[part], columns.bias[part][lane] = bias[part];
+  columns.last_factor[lane] = {factor.x * p.inverse_gain, factor.y * p.inverse_gain};
+  columns.last_addend[lane] = addend;
 }
 
+// A block's tiles are its `turn`s, which go to the two sides by turns.
 template <class S, class In, class T>
 __device__ void ServeStrip(Shared<S>& shared, int index, const Params<T>& p) {
   Strip<S>& strip = shared.strips[index];
-  auto& values = shared.values[index];
   const bool is_leader = ElectOne();
-  int side = 0, parity = 0;
-  for (int tile = ClusterIndex(); tile < p.tiles; tile += ClusterCount(), side ^= 1) {
-    const Place place = PlaceOf<S>(p, tile);
-    const int column = place.column + index * S::kStripColumns;
-    // Blocks that normalise keep their columns.
-    if (!S::kNormalized || tile == ClusterIndex()) LoadColumns<S, In>(strip, column, p);
-    AwaitPredecessor();
-    for (int slab = 0; is_leader && p.has_residual && slab < place.slabs; ++slab) {
-      LoadBox(values[slab], p.residual, strip.ready[side], int2{column, place.row + slab * kSlabRows});
-    }
-    for (int out = 0; out < p.out_count; ++out, parity ^= 1) {
-      // Every lane arrives, for the columns that it wrote.
-      const bool awaits_residual = is_leader && p.has_residual && out == 0;
-      strip.ready[side].ArriveExpecting(awaits_residual ? place.slabs * sizeof(values[0]) : 0);
-      // The next residual cannot load before this tile is stored, but it can come as far as L2.
-      if (awaits_residual && tile + ClusterCount() < p.tiles) {
-        const Place next = PlaceOf<S>(p, tile + ClusterCount());
-        for (int slab = 0; slab < next.slabs; ++slab) {
-          PrefetchBox(p.residual, {next.column + index * S::kStripColumns, next.row + slab * kSlabRows});
-        }
-      }
-      const int word = out == p.float8_out ? column / 2 : column;
-      strip.written.Await(parity);
-      for (int slab = 0; is_leader && slab < place.slabs; ++slab) {
+  const auto exists = [&](int turn) { return ClusterIndex() + turn * ClusterCount() < p.tiles; };
+  const auto place_of = [&](int turn) {
+    Place place = PlaceOf<S>(p, ClusterIndex() + turn * ClusterCount());
+    place.column += index * S::kStripColumns;
+    return place;
+  };
+  const auto load_columns = [&](int turn) {
+    if (!S::kBackward && (turn == 0 || !S::kNormalized) && exists(turn))
+      LoadColumns<S, In>(strip.columns_of(turn % 2), place_of(turn).column, p);
+  };
+  // Every lane arrives, for the columns that it wrote.
+  const auto open = [&](int turn) {
+    if (!exists(turn)) return;
+    if (!is_leader || !p.has_residual) return strip.ready[turn % 2].Arrive();
+    const Place place = place_of(turn);
+    auto& values = shared.values[turn % S::kSets][index];
+    for (int slab = 0; slab < place.slabs; ++slab)
+      LoadBox(values[slab], p.residual, strip.ready[turn % 2],
+              int2{place.column, place.row + slab * kSlabRows}, 1, S::kEviction);
+    strip.ready[turn % 2].ArriveExpecting(place.slabs * sizeof(values[0]));
+    // The next residual cannot load before this tile is stored, but it can come as far as L2.
+    if (!exists(turn + S::kSets)) return;
+    const Place next = place_of(turn + S::kSets);
+    for (int slab = 0; slab < next.slabs; ++slab)
+      PrefetchBox(p.residual, {next.column, next.row + slab * kSlabRows});
+  };
+
+  load_columns(0);
+  AwaitPredecessor();
+  open(0);
+  if (S::kSets == 2) load_columns(1), open(1);
+  for (int turn = 0; exists(turn); ++turn) {
+    if (S::kSets == 1) load_columns(turn + 1);
+    const Place place = place_of(turn);
+    auto& values = shared.values[turn % S::kSets][index];
+    for (int out = 0; out < p.out_count; ++out) {
+      if (out > 0) strip.ready[turn % 2].Arrive();
+      const int word = out == p.float8_out ? place.column / 2 : place.column;
+      strip.written[turn % 2].Await((turn / 2 * p.out_count + out) % 2);
+      for (int slab = 0; is_leader && slab < place.slabs; ++slab)
         StoreBox(values[slab], p.outs[out], {word, place.row + slab * kSlabRows});
-      }
-      if (S::kBackward && p.slab_sums) SumColumns<S>(values, place, column, p);
+      if (S::kBackward && p.slab_sums) SumColumns<S>(values, place, p);
+      if (S::kSets == 2 && out + 1 == p.out_count) load_columns(turn + 2);
       if (is_leader) AwaitStores();
       __syncwarp();
     }
+    open(turn + S::kSets);
   }
 }
 
@@ -184,10 +204,10 @@ __device__ void MultiplyTiles(Shared<S>& shared, const Params<T>& p, int warp) {
 
     Epilogue<S, In, T> epilogue{sums, shared, p, side, parity};
     if constexpr (S::kNormalized) {
-      epilogue.WriteNormalized(shared.statistics[warp], round);
-      round ^= 1;
+      epilogue.WriteNormalized(shared.statistics[round % S::kSets][warp], round);
+      ++round;
     } else if constexpr (S::kBackward) {
-      p.activation == Activation::kGelu ? epilogue.WriteGeluGradient() : epilogue.WriteWithResidual();
+      epilogue.WriteGradient();
     } else if constexpr (S::kGated) {
       if (!epilogue.kIsFloat8 && p.out_count > 1) epilogue.WriteSums(0), epilogue.WriteSums(1);
       epilogue.WriteActivated();
@@ -209,12 +229,11 @@ __global__ void __launch_bounds__(3 * kWarpgroup, S::kResidents)
   auto& shared = *SharedStorage<Shared<S>>();
   const int warp = UniformWarp(), lane = threadIdx.x % 32, strip = warp - kLoaderWarp - 1;
   if (warp == 0) shared.ring.Init(4 * p.cluster(), S::kWeightsFirst ? 2 : 1);
-  if (warp == 1 && S::kNormalized && lane < 8) shared.statistics[lane].arrived.Init(1);
+  if (warp == 1 && S::kNormalized && lane < 8 * S::kSets)
+    shared.statistics[lane / 8][lane % 8].arrived.Init(1);
   if (warp == kLoaderWarp && lane == 0) PrefetchMap(p.input), PrefetchMap(p.weight), PrefetchMap(p.outs[0]);
-  if (0 <= strip && strip < S::kStrips && lane < 3) {
-    (lane < 2 ? shared.strips[strip].ready[lane] : shared.strips[strip].written)
-        .Init(lane < 2 ? 32 : kWarpgroup);
-  }
+  if (0 <= strip && strip < S::kStrips && lane < 2)
+    shared.strips[strip].ready[lane].Init(32), shared.strips[strip].written[lane].Init(kWarpgroup);
   __syncthreads();
   if (p.cluster() > 1) SyncCluster();
 

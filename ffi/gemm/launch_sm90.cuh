@@ -33,14 +33,19 @@ class Tiling {
         tiles_(CeilDiv(rows_, S::kRows * cluster_rows_) * tiles_across_),
         clusters_(cluster_columns_ > kMaxCluster ? 0 : CountResidents()) {}
 
-  // An estimate, only to compare shapes.
+  // An estimate, only to compare shapes. Its constants are fitted to 148 products on an H100 and an H200.
   float Cycles() const {
+    constexpr float kBlockBytes = 50, kDeviceBytes = 6000;  // that the L2 cache delivers in a cycle
+    constexpr float kSums = S::kRows * S::kWeightRows;
+    constexpr int kShallowSteps = 6;
+    const int steps = CeilDiv(depth_, kDepth);
     if (clusters_ == 0) return INFINITY;
     const float bytes = 2 * kDepth * (float{S::kRows} / cluster_columns_ + S::kWeightRows / cluster_rows_);
-    const float step = std::max<float>(S::kRows * S::kWeightRows / 32, bytes / 40);
-    const float epilogue = S::kRows * S::kWeightRows / 8;
-    const float rounds = CeilDiv(tiles_, clusters_ / S::kResidents) - 0.3f * (halved() > 0);
-    return rounds * (CeilDiv(depth_, kDepth) * step + epilogue / 4) + epilogue;
+    const int busy = std::min(tiles_, clusters_ / S::kResidents) * grid(1).cluster;
+    float step = std::max({kSums / 32, bytes / kBlockBytes, bytes * busy / kDeviceBytes});
+    if (std::is_same_v<S, Shallow<Product::kNormalized>>) step *= steps <= kShallowSteps ? 0.9f : 1.15f;
+    const float rounds = CeilDiv(tiles_, clusters_ / S::kResidents) - (halved() > 0) / 3.f;
+    return rounds * (steps * step + kSums / 64) + kSums / 6;
   }
 
   void Launch(float* slab_sums = nullptr) const {
@@ -48,6 +53,7 @@ class Tiling {
     const int input_loaders = std::bit_floor<unsigned>(cluster_columns_);
     const int weight_box = S::kGated ? S::kColumns : (S::kBackward ? kDepth : S::kColumns) / cluster_rows_;
     const int64_t weight_row = op_.weight.bytes(-1) / 2;
+    const float gain = op_.narrow ? Float8Gain(columns_) : 1;
     Params<T> p{
         .input = TensorMap(op_.input.data, {{depth_, 1, kDepth}, {rows_, depth_, S::kRows / input_loaders}}),
         .weight = TensorMap(op_.weight.data,
@@ -60,7 +66,8 @@ class Tiling {
         .norm_weight = Weights<T>(op_.norm_weight),
         .norm_bias = Weights<T>(op_.norm_bias),
         .epsilon = op_.epsilon,
-        .gain = op_.narrow ? Float8Gain(columns_) : 1,
+        .gain = gain,
+        .inverse_gain = 1 / gain,
         .activation = op_.activation,
         .has_residual = static_cast<bool>(op_.residual),
         .is_centred = op_.norm_kind == NormKind::kLayer,
@@ -95,6 +102,7 @@ class Tiling {
   }
 
   Grid grid(int clusters) const {
+    static_assert(S::kResidents * (sizeof(Shared<S>) + 1024) <= 228 << 10);
     const int cluster = cluster_rows_ * cluster_columns_;
     return {clusters * cluster, 3 * kWarpgroup, sizeof(Shared<S>), cluster};
   }
@@ -129,7 +137,8 @@ void LaunchLinear(const Cuda& cuda, const Linear& op) {
   const auto among = [&]<class... Shapes> { LaunchFastest(Tiling<Shapes, In, T>(cuda, op)...); };
   using enum Product;
   if (op.has_norm()) {
-    among.template operator()<Large<kNormalized>, Square<kNormalized>, Medium<kNormalized>>();
+    among.template
+    operator()<Large<kNormalized>, Square<kNormalized>, Shallow<kNormalized>, Medium<kNormalized>>();
   } else if (op.gated) {
     among.template operator()<Large<kGated>, Small<kGated>>();
   } else {

@@ -15,7 +15,7 @@ inline constexpr int kMaxCluster = 8;
 enum class Product { kPlain, kGated, kNormalized, kBackward };
 
 // A tile's result leaves in strips, each as wide as a TMA box can be.
-template <int kSlabCount, int kStripCount, int kStripWidth, int kStageCount, Product kProduct>
+template <int kSlabCount, int kStripCount, int kStripWidth, int kStageCount, int kSetCount, Product kProduct>
 struct Shape {
   static constexpr int kSlabs = kSlabCount, kStrips = kStripCount, kStripColumns = kStripWidth,
                        kStages = kStageCount;
@@ -25,9 +25,14 @@ struct Shape {
   static constexpr bool kGated = kProduct == Product::kGated;
   static constexpr int kParts = kGated ? 2 : 1, kWeightRows = kParts * kColumns;
   static constexpr bool kNormalized = kProduct == Product::kNormalized;
+  // Before a norm, one cluster reads a row of the input and of the residual, and no later kernel does.
+  static constexpr Eviction kEviction = kNormalized ? Eviction::kFirst : Eviction::kNormal;
   // Backward, the weight lies as [depth, columns]. A stage holds a square of it for each strip.
   static constexpr bool kBackward = kProduct == Product::kBackward;
   static_assert(!kBackward || kStripColumns == kDepth);
+  // With two sets of strips, each warpgroup has its own. With one, an epilogue cannot begin before the
+  // other's result has left.
+  static constexpr int kSets = kSetCount;
   // With few rows the time is latency. So a warp of its own asks for the weights before the predecessor ends,
   // and the smallest blocks fit a multiprocessor twice, to start that early.
   static constexpr bool kWeightsFirst = kStrips < 3;
@@ -36,13 +41,17 @@ struct Shape {
 
 // The larger a tile, the less it loads for each product; the smaller, the further it spreads a few rows.
 template <Product kProduct>
-using Large = Shape<2, 3, kProduct == Product::kGated ? 32 : 64, 4, kProduct>;  // 128 x 192
+using Large = std::conditional_t<kProduct == Product::kGated, Shape<2, 3, 32, 4, 2, kProduct>,
+                                 Shape<2, 3, 64, 4, 1, kProduct>>;  // 128 x 192
 template <Product kProduct>
-using Square = Shape<2, 2, 64, 5, kProduct>;  // 128 x 128, for the widths that 192 divides badly
+using Square = Shape<2, 2, 64, 5, 1, kProduct>;  // 128 x 128, for the widths that 192 divides badly
 template <Product kProduct>
-using Medium = Shape<1, 2, 64, 8, kProduct>;  // 64 x 128
+using Shallow =
+    Shape<2, 2, 64, 4, 2, kProduct>;  // the same, where the epilogue takes longer than the product
 template <Product kProduct>
-using Small = Shape<1, 1, 32, kProduct == Product::kGated ? 6 : 8, kProduct>;  // 64 x 32
+using Medium = Shape<1, 2, 64, 7, 2, kProduct>;  // 64 x 128
+template <Product kProduct>
+using Small = Shape<1, 1, 32, kProduct == Product::kGated ? 6 : 8, 1, kProduct>;  // 64 x 32
 
 template <class T>
 struct Params {
@@ -52,7 +61,7 @@ struct Params {
   const float *scale, *out_scale;
   float* slab_sums;  // optional: the result's column sums, for each slab of rows
   Weights<T> norm_weight, norm_bias;
-  float epsilon, gain;  // the gain is 1 unless the norm writes float8
+  float epsilon, gain, inverse_gain;  // the gain is 1 unless the norm writes float8
   Activation activation;
   bool has_residual, is_centred, writes_sum;
   int out_count, float8_out;          // the second is a place in `outs`, or -1
@@ -83,13 +92,21 @@ __device__ Place PlaceOf(const Params<T>& p, int tile) {
   return {down * S::kRows + half % 2 * kSlabRows, across * S::kColumns, tile < p.whole_tiles ? S::kSlabs : 1};
 }
 
-// What the epilogue needs for a strip, by pairs of columns. Both warpgroups use a strip, in turn.
+// What the epilogue needs for a strip's columns, by pairs.
 template <class S>
-struct Strip {
+struct Columns {
   static constexpr int kPairs = S::kStripColumns / 2;
   float2 scale[S::kParts][kPairs], bias[S::kParts][kPairs];
   float2 last_factor[kPairs], last_addend[kPairs];  // the norm's weight and bias, or `out_scale`
-  Barrier ready[2], written;
+};
+
+// One of each for either warpgroup. But a block that normalises keeps its columns from tile to tile.
+template <class S>
+struct Strip {
+  Columns<S> columns[S::kNormalized ? 1 : 2];
+  Barrier ready[2], written[2];
+
+  __device__ Columns<S>& columns_of(int side) { return columns[S::kNormalized ? 0 : side]; }
 };
 
 // What the other blocks of a cluster know of one warp's rows: the {mean, sum of squared deviations} of two
@@ -106,13 +123,13 @@ struct Shared {
     uint16_t input[S::kRows][kDepth], weight[S::kWeightRows][kDepth];
   } stages[S::kStages];
   // The residual comes in through these, and the results go out. Float8 takes the first half of each slab.
-  uint16_t values[S::kStrips][S::kSlabs][kSlabRows][S::kStripColumns];
+  uint16_t values[S::kSets][S::kStrips][S::kSlabs][kSlabRows][S::kStripColumns];
   Strip<S> strips[S::kStrips];
   Ring<S::kStages> ring;
-  // One set for each warpgroup is enough. A neighbour sends a tile's statistics only once its strips are free
-  // of the tile before, which needed this block's statistics of that tile, which came after reading those of
-  // the one before.
-  Statistics<S> statistics[8];
+  // For each warp. With one set of strips, a neighbour sends a tile's statistics only once its strips are
+  // free of the tile before, which needed this block's statistics of that tile, which came after reading
+  // those of the one before. With two sets it can be a round ahead.
+  Statistics<S> statistics[S::kSets][8];
 };
 
 }  // namespace jax_ops

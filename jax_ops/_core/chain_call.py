@@ -53,8 +53,9 @@ def call_merged(
     launches = _launches(steps, platform)
     updated = {result: operand for step in steps for result, operand in updates(step).items()}
     results = [*updated, *(x for step in steps for x in step.results if x in wanted and x not in updated)]
-    outside = dict.fromkeys(x for launch in launches for x in launch.operands if x and x not in sources)
-    operands = [*updated.values(), *(x for x in outside if x not in updated.values())]
+    read = [x for launch in launches for x in launch.operands if x and x not in sources and x not in updated.values()]
+    outside = dict.fromkeys(x.within[0] if x.within else x for x in read)
+    operands = [*updated.values(), *outside]
 
     sizes = {value: value.bytes for launch in launches for value in launch.writes}
     buffers = chain_plan.plan([_access(launch, sources) for launch in launches], sizes, set(results))
@@ -151,10 +152,13 @@ class _Tensors:
             return -1
         if value in self._numbers:
             return self._numbers[value]
-        buffer = self._buffers[self._sources.get(value, value)]
-        base = self._workspace if buffer.result is None else self._numbers[buffer.result]
+        if value.within:
+            base, offset = self._numbers[value.within[0]], value.within[1]
+        else:
+            buffer = self._buffers[self._sources.get(value, value)]
+            base, offset = self._workspace if buffer.result is None else self._numbers[buffer.result], buffer.offset
         shape, dtype = value.aval.shape, value.aval.dtype
-        view = (base, buffer.offset, _TYPES[dtype], dtype.itemsize, len(shape), *shape)
+        view = (base, offset, _TYPES[dtype], dtype.itemsize, len(shape), *shape)
         return self._views.setdefault(view, self._workspace + 1 + len(self._views))
 
     def views(self) -> np.ndarray:

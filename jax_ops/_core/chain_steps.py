@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
-from jax.extend.core.primitives import jit_p, reshape_p
+from jax.extend.core.primitives import custom_jvp_call_p, jit_p, reshape_p, slice_p
 
 from jax_ops._core import lowering
 from jax_ops._core.call import Call
+from jax_ops._core.chain_plan import ALIGNMENT
 from jax_ops._core.gpus import Gpu
 from jax_ops._core.signature import Problem
 
@@ -21,6 +23,7 @@ from jax_ops._core.signature import Problem
 class Value:
     aval: ShapedArray
     array: jax.Array | None = None  # once it is computed; never for one that stays inside a merged call
+    within: "tuple[Value, int] | None" = None  # a vector that it is a part of, and the offset in bytes
 
     @property
     def bytes(self) -> int:
@@ -77,18 +80,31 @@ class Program:
         route = None
         if eqn.primitive is jit_p or eqn.primitive.name == "chain":
             route = eqn.params["jaxpr"]
+        elif eqn.primitive is custom_jvp_call_p:
+            route = eqn.params["call_jaxpr"]
         elif _is_op(eqn):
             with eqn.ctx.manager:
                 route = self._route(eqn.params["call"], *(x.aval for x in operands))
         if isinstance(route, ClosedJaxpr):
             return self._inline(route, operands)
         results = [_value(var) for var in eqn.outvars]
+        if eqn.primitive is slice_p:
+            results[0].within = _aligned_part(operands[0], **eqn.params)
         self.steps.append(Step(eqn, operands, results, route))
         return results
 
 
 def _value(atom: Var | Literal, array: jax.Array | None = None) -> Value:
     return Value(cast(ShapedArray, atom.aval), array)
+
+
+def _aligned_part(
+    whole: Value, start_indices: Sequence[int], strides: Sequence[int] | None, **_: object
+) -> tuple[Value, int] | None:
+    if whole.aval.ndim != 1 or strides not in (None, (1,)) or not jnp.issubdtype(whole.aval.dtype, jnp.floating):
+        return None
+    offset = start_indices[0] * whole.aval.dtype.itemsize
+    return None if offset % ALIGNMENT else (whole, offset)
 
 
 def _is_op(eqn: JaxprEqn) -> bool:

@@ -11,11 +11,12 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
-from jax_ops._core import gpus
+from jax_ops._core import chain, gpus
+from jax_ops.engine.bundling import Bundling
 from jax_ops.engine.compiling import compile_all
 from jax_ops.engine.feed import Bursts
 from jax_ops.engine.memory import out_of_memory_advice
@@ -30,7 +31,7 @@ from jax_ops.text.steps import Step
 _BATCHES_IN_FLIGHT = 3
 # A small call waits behind those. So after one, a large job has just one in flight for so many batches.
 _CONSIDERATE_BATCHES = 16
-_FEWEST_PRUNED_TOKENS = 2048  # on a GPU. For fewer, the launches that it adds take longer than the work it saves
+_FEW_TOKENS = 2048  # below this, a GPU's time goes to launches and copies, and not to work
 _MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs the jnp references
 # Products that our kernels leave to XLA go straight to cuBLAS: tuning Triton for them takes most of the compile time.
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
@@ -99,6 +100,11 @@ class Runner:
         self._second_type = second_type if model.config.num_token_types > 1 else 0
         # Flattened once: walking the module on every call would cost more than a small batch takes.
         self._leaves, self._structure = jax.tree.flatten((model, steps))
+        # Elsewhere the layers are not one chain, and each vector would be copied out of its bundle.
+        self._is_one_chain = (
+            has_gpu_kernels and gpus.common(self.devices).capability == gpus.HOPPER and model.dtype.itemsize == 2
+        )
+        self._bundling = Bundling.of(self._leaves, jax.tree.leaves(model.layers) if self._is_one_chain else [])
         self._mesh = Mesh(self.devices, ("devices",)) if len(self.devices) > 1 else None
         self._placement = NamedSharding(self._mesh, P()) if self._mesh else device
         self._programs: dict[tuple[Head, Shape], _Program] = {}
@@ -112,7 +118,7 @@ class Runner:
     @functools.cached_property
     def _weights(self) -> list[jax.Array]:
         """Placed at the first use, so that a model that only generates stays on one device."""
-        weights: list[jax.Array] = jax.device_put(self._leaves, self._placement)
+        weights: list[jax.Array] = jax.device_put(self._bundling.join(self._leaves), self._placement)
         return weights
 
     def run(self, head: Head, bursts: Bursts[Row], max_len: int) -> Iterator[NDArray[np.float32]]:
@@ -195,9 +201,7 @@ class Runner:
             advice += f", or max_length, which is {max_len}"
         with out_of_memory_advice(advice):
             for index, batch in enumerate(pack(rows, shapes, len(self.devices))):
-                results = self._launch(head, batch)
-                results.copy_to_host_async()
-                in_flight.append((results, batch))
+                in_flight.append((self._launch(head, batch), batch))
                 if small_calls != self._queue.calls:
                     small_calls, considerate_until = self._queue.calls, index + _CONSIDERATE_BATCHES
                 while len(in_flight) > (1 if index < considerate_until else _BATCHES_IN_FLIGHT):
@@ -217,28 +221,33 @@ class Runner:
             with jax.set_mesh(self._mesh):  # in place of any that the caller has set
                 results = program(self._weights, self._place(buffers))
         self._compiled.add(key)
+        results.copy_to_host_async()
         return results
 
     def _place(self, buffers: NDArray[np.int32]) -> jax.Array | NDArray[np.int32]:
         return jax.device_put(buffers, NamedSharding(self._mesh, P("devices"))) if self._mesh else buffers
 
     def _program(self, head: Head, shape: Shape) -> _Program:
-        structure, second_type = self._structure, self._second_type  # not self, whose weights a cycle would keep alive
-        prunes = self._on_cpu or shape.tokens >= _FEWEST_PRUNED_TOKENS
+        # Not self, whose weights a cycle would keep alive.
+        structure, bundling, second_type = self._structure, self._bundling, self._second_type
+        is_small = not (self._on_cpu or self._pads) and shape.tokens < _FEW_TOKENS
 
         def encode(weights: list[jax.Array], buffers: jax.Array) -> jax.Array:
-            model, steps = jax.tree.unflatten(structure, weights)
+            model, steps = jax.tree.unflatten(structure, bundling.split(weights))
             ids, offsets, seconds = split(buffers[0], shape)
             types = None
             if second_type and head.reads_pairs:
                 segments, positions = locate_rows(offsets, shape.tokens)
                 types = jnp.where(positions >= seconds.at[segments].get(mode="clip"), second_type, 0)
-            hidden = _hidden_for(head, model, Ragged(ids, offsets, shape.max_len), types, prunes)
+            hidden = _hidden_for(head, model, Ragged(ids, offsets, shape.max_len), types, prunes=not is_small)
             return head(Encoded(model, steps, hidden, seconds))[None]
 
+        encode, destination = chain(encode) if self._is_one_chain else encode, None
         if self._mesh:
             encode = jax.shard_map(encode, mesh=self._mesh, in_specs=(P(), P("devices")), out_specs=P("devices"))
-        return jax.jit(encode, compiler_options=_COMPILER_OPTIONS)
+        elif is_small:  # the copy to the host is then a part of the program
+            destination = SingleDeviceSharding(self.devices[0], memory_kind="pinned_host")
+        return jax.jit(encode, out_shardings=destination, compiler_options=_COMPILER_OPTIONS)
 
 
 def _hidden_for(head: Head, model: Transformer, ids: Ragged, types: jax.Array | None, prunes: bool) -> Ragged:

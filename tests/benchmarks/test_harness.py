@@ -15,7 +15,7 @@ from benchmarks.harness import jax_side, rows, runner
 
 def test_a_smoke_run_times_and_checks_our_side(tmp_path):
     ours = "{encoder/minilm/queries,encoder/modernbert/short,embed/minilm/threads,generate/gpt2/batch1}/jax_ops"
-    patterns = [ours, "linear_residual/768x768/{jax_ops,xla}"]
+    patterns = [ours, "encoder/minilm-float8/short/jax_ops", "linear_residual/768x768/{jax_ops,xla}"]
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--no-torch", "-j1", "-o", tmp_path / "out", *patterns]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     results = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()[1:]]
@@ -23,6 +23,7 @@ def test_a_smoke_run_times_and_checks_our_side(tmp_path):
         "generate/gpt2/batch1/jax_ops": False,
         "encoder/minilm/queries/jax_ops": True,
         "encoder/modernbert/short/jax_ops": True,
+        "encoder/minilm-float8/short/jax_ops": False,
         "embed/minilm/threads/jax_ops": False,
         "linear_residual/768x768/jax_ops": True,
         "linear_residual/768x768/xla": False,

@@ -105,9 +105,8 @@ FAULTS = {
     "module sentence_transformers.models.Dense": modules("sentence_transformers.models.Dense", "2_Dense"),
     "module custom.Pooling": modules("custom.Pooling"),
     "has no 1_Pooling/config.json": {"files": {"1_Pooling/config.json": None}},
-    "pooling lasttoken is not supported": {"files": {"1_Pooling/config.json": {"pooling_mode": "lasttoken"}}},
+    "pooling weightedmean is not": {"files": {"1_Pooling/config.json": {"pooling_mode": "weightedmean"}}},
     "pooling cls+mean is not supported": {"files": {"1_Pooling/config.json": {"pooling_mode": ["cls", "mean"]}}},
-    "option truncate_dim": {"files": {"config_sentence_transformers.json": {"truncate_dim": 8}}},
     "option truncation_side": {"files": {"tokenizer_config.json": {"truncation_side": "left"}}},
 }
 

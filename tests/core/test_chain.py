@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops
 from jax_ops._core import chain, chain_plan, chain_runs, extension, gpus
+from jax_ops.engine.bundling import Bundling
 from jax_ops.ops.attention.decode import step_attention
 from jax_ops.ops.linear.add_norm import linear_add_norm
 from jax_ops.ops.linear.step import step_linear
@@ -131,6 +132,20 @@ def test_encoders_of_real_sizes(width, head_size, lengths):
 def test_decoding_steps_of_real_sizes(width, head_size, capacity, rows):
     lengths = np.linspace(capacity, 0, rows).astype(int)
     check(decoder, decoder_arguments(lengths, capacity, 4, width, head_size), ["chain"], repeats=20)
+
+
+@needs_gemm
+def test_the_vectors_of_a_bundle_are_read_in_place():
+    x, cuts, layers = encoder_arguments()
+    leaves, structure = jax.tree.flatten(jax.tree.map(lambda weight: weight.astype(x.dtype), layers))
+    bundling = Bundling.of(leaves, leaves)
+    arrays = bundling.join(leaves)
+    assert len(arrays) == 1 + sum(leaf.ndim == 2 for leaf in leaves)
+
+    bundled = chain(lambda arrays: encoder(x, cuts, structure.unflatten(bundling.split(arrays))))
+    lowered = jax.jit(bundled).lower(arrays)
+    assert_same(lowered.compile()(arrays), jax.jit(encoder)(x, cuts, structure.unflatten(leaves)))
+    assert "slice" not in lowered.compile().as_text().partition("ENTRY")[2]
 
 
 def test_donated_caches_are_not_copied():

@@ -30,7 +30,8 @@ def traced(name, device, quantize=False, **options):
 
 
 def largest_array(program):
-    """In elements, from the text of StableHLO or of HLO."""
+    """In elements, from the text of StableHLO or of HLO. A workspace counts as 16-bit ones."""
+    program = re.sub(r"(?<=tensor<)\d+(?=xui8>)|(?<=u8\[)\d+(?=\])", lambda size: str(int(size[0]) // 2), program)
     shapes = re.findall(r"tensor<((?:\d+x)+)", program) + re.findall(r"\b(?:b?f\d+|[su]\d+|pred)\[([\d,]+)\]", program)
     return max(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
 

@@ -8,7 +8,7 @@ from jax_ops._core import Problem
 from jax_ops._core.gpus import HOPPER
 
 _WIDEST_NORM = 8 * 192  # a cluster of the largest tiles
-_FEWEST_NORM_ROWS = 256
+_FEWEST_NORM_ROWS = 192
 
 
 def hopper_unsupported(problem: Problem, what: str) -> str | None:
