@@ -16,7 +16,7 @@ runs_a_kernel="not (twin_sees or one_key_changes or wrong_shape or exported)"
 without_cublas="--xla_gpu_gemm_rewrite_size_threshold=1000000000000 --xla_gpu_enable_triton_gemm=false \
 --xla_gpu_autotune_level=0 --xla_backend_optimization_level=0"
 left_to_xla="linear and not step and odd and float16"             # shapes that our GEMM does not take
-twin_overflows="(-1e5 or level) and -float16"                     # their bfloat16 cases still run
+twin_overflows="(-1e5 or level or float8) and -float16"           # their bfloat16 cases still run
 huge="(many and sequences) or 32768"                              # only to test indexing, and too slow here
 repeats="test_variant or test_decoding_variant"                   # the head sizes have all variants at once
 transformed="vmap or finite_differences or lowerings"             # the same kernels again, on tiny inputs

@@ -199,9 +199,7 @@ void Attend(Cuda cuda, const Attention& op) {
     cuda.chained = false;  // a launch can only be chained to a kernel
   }
   // In a chain no later kernel reads the projection, and the tiles of a short sequence read it all at once.
-  const bool is_last_use = cuda.chained &&
-                           op.layout.key_rows() <= 4 * int64_t{kTileRows} * op.layout.size() &&
-                           !getenv("NOAH");  // TUNING
+  const bool is_last_use = cuda.chained && op.layout.key_rows() <= 4 * int64_t{kTileRows} * op.layout.size();
   const Maps maps{TileMap<typename S::Queries>(op.q, op.heads, op.layout.query_rows()),
                   TileMap<typename S::Keys>(op.k, op.heads / op.group, op.layout.key_rows()),
                   TileMap<typename S::Keys>(op.v, op.heads / op.group, op.layout.key_rows()),

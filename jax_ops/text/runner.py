@@ -1,12 +1,10 @@
 """Runs a model over a stream of sequences on its devices, while the host prepares the next batches."""
 
-import abc
 import collections
 import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +20,9 @@ from jax_ops.engine.feed import Bursts
 from jax_ops.engine.memory import out_of_memory_advice
 from jax_ops.engine.packing import Batch, Row, Shape, Shapes, pack, plan_shapes, split
 from jax_ops.engine.sharing import Results, SharedQueue
-from jax_ops.models.decoder import Decoder
-from jax_ops.models.encoder import Encoder
 from jax_ops.models.transformer import Transformer
-from jax_ops.ops.ragged.batch import Ragged, locate_rows, take_rows
+from jax_ops.ops.ragged.batch import Ragged, locate_rows
+from jax_ops.text.head import Encoded, Head, hidden_for
 from jax_ops.text.steps import Step
 
 _BATCHES_IN_FLIGHT = 3
@@ -37,33 +34,6 @@ _MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs th
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 _Program = Callable[[list[jax.Array], jax.Array | NDArray[np.int32]], jax.Array]
-
-
-class Encoded(NamedTuple):
-    """What a head is given for one buffer."""
-
-    model: Transformer
-    steps: tuple[Step, ...]
-    hidden: Ragged  # with `Head.lone_tokens`, only those
-    seconds: jax.Array  # [B]: where the second part of each sequence starts
-
-
-class Head(abc.ABC):
-    """What a task computes after the layers: a few numbers a sequence or token, so that little is copied back.
-
-    It is hashable, because it selects a compiled program.
-    """
-
-    reads_pairs: ClassVar[bool] = True  # a second part is a second text, with that token type
-    per_token: ClassVar[bool] = False
-
-    def lone_tokens(self, model: Transformer, ids: Ragged) -> jax.Array | int | None:
-        """Its place in each sequence, if the head reads only one token."""
-        return None
-
-    @abc.abstractmethod
-    def __call__(self, encoded: Encoded) -> jax.Array:
-        """float32 `[B, ...]`, or `[T, ...]` for a head `per_token`."""
 
 
 class _NotCompiledError(Exception):
@@ -100,10 +70,7 @@ class Runner:
         self._second_type = second_type if model.config.num_token_types > 1 else 0
         # Flattened once: walking the module on every call would cost more than a small batch takes.
         self._leaves, self._structure = jax.tree.flatten((model, steps))
-        # Elsewhere the layers are not one chain, and each vector would be copied out of its bundle.
-        self._is_one_chain = (
-            has_gpu_kernels and gpus.common(self.devices).capability == gpus.HOPPER and model.dtype.itemsize == 2
-        )
+        self._is_one_chain = _runs_as_one_chain(self.devices, model.dtype)
         self._bundling = Bundling.of(self._leaves, jax.tree.leaves(model.layers) if self._is_one_chain else [])
         self._mesh = Mesh(self.devices, ("devices",)) if len(self.devices) > 1 else None
         self._placement = NamedSharding(self._mesh, P()) if self._mesh else device
@@ -239,7 +206,7 @@ class Runner:
             if second_type and head.reads_pairs:
                 segments, positions = locate_rows(offsets, shape.tokens)
                 types = jnp.where(positions >= seconds.at[segments].get(mode="clip"), second_type, 0)
-            hidden = _hidden_for(head, model, Ragged(ids, offsets, shape.max_len), types, prunes=not is_small)
+            hidden = hidden_for(head, model, Ragged(ids, offsets, shape.max_len), types, prunes=not is_small)
             return head(Encoded(model, steps, hidden, seconds))[None]
 
         encode, destination = chain(encode) if self._is_one_chain else encode, None
@@ -250,20 +217,9 @@ class Runner:
         return jax.jit(encode, out_shardings=destination, compiler_options=_COMPILER_OPTIONS)
 
 
-def _hidden_for(head: Head, model: Transformer, ids: Ragged, types: jax.Array | None, prunes: bool) -> Ragged:
-    def whole() -> Ragged:
-        hidden: Ragged = model(ids) if types is None else model(ids, token_type_ids=types)
-        return hidden
-
-    if (places := head.lone_tokens(model, ids)) is None:
-        return whole()
-    rows, is_real = ids.offsets[:-1] + places, ids.lengths > 0
-    if prunes and type(model).__call__ in (Encoder.__call__, Decoder.__call__):
-        values = model._last_hidden_of(ids, jnp.zeros_like(ids.values) if types is None else types, rows)
-        values = jnp.where(is_real[:, None], values, 0)
-    else:
-        values = take_rows(whole().values, rows, is_real)
-    return Ragged(values, jnp.arange(len(rows) + 1), 1)
+def _runs_as_one_chain(devices: list[jax.Device], dtype: np.dtype) -> bool:
+    """Elsewhere some products are XLA's, and each vector would be copied out of its bundle."""
+    return gpus.run_kernels(devices) and gpus.common(devices).capability == gpus.HOPPER and dtype.itemsize == 2
 
 
 @functools.lru_cache(maxsize=4)

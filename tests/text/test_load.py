@@ -12,7 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_ops
 from jax_ops import models
+from jax_ops._core import chain_runs
 from jax_ops.models.lora import adapted_parts
+from jax_ops.text import runner
 from tests.fixtures import decoder_files
 from tests.fixtures.encoder_files import TEXTS
 from tests.fixtures.task_files import changed, expected, source
@@ -89,3 +91,15 @@ def test_all_work_stays_on_the_named_device():
 def test_a_wrong_device_is_named(device):
     with pytest.raises((TypeError, ValueError), match=r"there is no device .*, only .*cpu:0|must be a jax\.Device"):
         jax_ops.load(source(DENSE), device=device)
+
+
+@pytest.mark.filterwarnings("ignore:float8 gains no speed")
+@pytest.mark.parametrize("pooling, quantize", [("mean", None), ("cls", "float8")])
+def test_one_chain_on_bundled_vectors_gives_the_same_on_all_devices(pooling, quantize, monkeypatch):
+    """As a Hopper GPU runs a model."""
+    expected = jax_ops.load(source(DENSE), dtype="float32", quantize=quantize).embed(TEXTS, pooling=pooling)
+    monkeypatch.setattr(chain_runs, "PLATFORMS", ("cpu", "cuda"))
+    monkeypatch.setattr(runner, "_runs_as_one_chain", lambda *_: True)
+    model = jax_ops.load(source(DENSE), dtype="float32", quantize=quantize)
+    np.testing.assert_allclose(model.embed(TEXTS, pooling=pooling), expected, atol=0.02 if quantize else 1e-5)
+    assert len(model._runner._weights) < len(model._runner._leaves) - 4

@@ -76,6 +76,8 @@ def _steps_are_faster(problem: Problem, platform: str) -> bool:
     if platform != "cuda":  # where launches cost nothing
         return rows > _TILE_ROWS
     rereads = (rows - 1) // _TILE_ROWS
+    if rereads > 1 and problem["norm"] is None and problem["w"] > problem["k"]:  # the GEMM has tiles enough for those
+        return True
     return rows > MOST_STEP_ROWS or rereads * problem["w"] * problem["k"] > _MOST_REREAD_ELEMENTS
 
 

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
 from jax_ops.engine.packing import Row
 from jax_ops.ops.ragged.logits import bert_unpack_start_end_logits
+from jax_ops.text.head import Encoded, Head
 from jax_ops.text.inputs import Pair, Texts, as_pairs, check_pairs
 from jax_ops.text.results import Answer
-from jax_ops.text.runner import Encoded, Head
 from jax_ops.text.tasks.pipeline import Pipeline
 from jax_ops.text.tokenize.pieces import Window, overlap_of, windows
 from jax_ops.text.tokenize.rows import Question

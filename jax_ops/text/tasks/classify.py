@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
 from jax_ops.models.transformer import Transformer
 from jax_ops.ops.ragged.batch import Ragged
+from jax_ops.text.head import Encoded, Head
 from jax_ops.text.inputs import Pair, Texts, as_texts_or_pairs, check_texts_or_pairs
 from jax_ops.text.results import Classification
-from jax_ops.text.runner import Encoded, Head
 from jax_ops.text.tasks.pipeline import Pipeline
 
 

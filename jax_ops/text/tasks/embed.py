@@ -17,8 +17,8 @@ from jax_ops.models.transformer import Transformer
 from jax_ops.ops.ragged.batch import Ragged
 from jax_ops.ops.ragged.pooling import nested_pool
 from jax_ops.text.defaults import POOLINGS
+from jax_ops.text.head import Encoded, Head
 from jax_ops.text.inputs import Texts, as_texts, check_text
-from jax_ops.text.runner import Encoded, Head
 from jax_ops.text.steps import Normalize
 from jax_ops.text.tasks.pipeline import Pipeline
 

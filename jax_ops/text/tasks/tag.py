@@ -17,9 +17,9 @@ from tokenizers import AddedToken, Tokenizer
 
 from jax_ops.engine.feed import Bursts, answer_promptly, may_stall
 from jax_ops.engine.packing import Row
+from jax_ops.text.head import Encoded, Head
 from jax_ops.text.inputs import Texts, as_texts
 from jax_ops.text.results import Entity
-from jax_ops.text.runner import Encoded, Head
 from jax_ops.text.tasks.pipeline import Pipeline
 from jax_ops.text.tokenize.pieces import Window, overlap_of, windows
 from jax_ops.text.tokenize.rows import Question
