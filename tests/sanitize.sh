@@ -15,11 +15,16 @@ runs_a_kernel="not (twin_sees or one_key_changes or wrong_shape or exported)"
 # multiply in plain loops. Those compute float16 in float16, which some cases cannot bear.
 without_cublas="--xla_gpu_gemm_rewrite_size_threshold=1000000000000 --xla_gpu_enable_triton_gemm=false \
 --xla_gpu_autotune_level=0 --xla_backend_optimization_level=0"
-left_to_xla="linear and not step and odd and float16"             # shapes that our GEMM does not take
-twin_overflows="(-1e5 or level or float8) and -float16"           # their bfloat16 cases still run
-huge="(many and sequences) or 32768"                              # only to test indexing, and too slow here
-repeats="test_variant or test_decoding_variant"                   # the head sizes have all variants at once
-transformed="vmap or finite_differences or lowerings"             # the same kernels again, on tiny inputs
+# Shapes that our GEMM does not take:
+left_to_xla="linear and not step and odd and float16"
+# Their bfloat16 cases still run:
+twin_overflows="(-1e5 or level or float8 or linear_backward or joined) and -float16"
+# Only to test indexing, and too slow here:
+huge="(many and sequences) or 32768"
+# The head sizes have all variants at once:
+repeats="test_variant or test_decoding_variant"
+# The same kernels again, on tiny inputs:
+transformed="vmap or finite_differences or lowerings"
 memcheck_only="($left_to_xla) or ($twin_overflows) or ($huge) or ($repeats) or ($transformed)"
 
 # One sanitizer cannot follow pytest-xdist's workers, so each shard has a sanitizer of its own.

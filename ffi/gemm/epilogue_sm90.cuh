@@ -148,7 +148,10 @@ struct Epilogue {
     float scale[kOwnRows], shift[kOwnRows];
     Exchange(statistics, round, mean, squares, scale, shift);
     Pass<void>([&](Element e) { return e.sum = fmaf(e.sum, scale[e.row], shift[e.row]); });
-    if (p.writes_float8()) Pass<Float8>([](Element e) { return e.sum; });
+    if (p.writes_float8()) {
+      SyncThreads(3 + side, kWarpgroup);  // a warp's narrow rows lie where another warp reads its residual
+      Pass<Float8>([](Element e) { return e.sum; });
+    }
     if (p.norm_weight)
       Pass<T>(
           [](Element e) { return fmaf(e.sum, e.Of(e.columns.last_factor), e.Of(e.columns.last_addend)); });

@@ -150,7 +150,7 @@ __device__ void ServeStrip(Shared<S>& shared, int index, const Params<T>& p) {
   }
 }
 
-// Named barriers 1 and 2 pass the tensor cores from one warpgroup to the other.
+// Named barriers 1 and 2 pass the tensor cores from one warpgroup to the other. The epilogue has 3 and 4.
 __device__ inline void AwaitTurn(int side) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + side), "n"(2 * kWarpgroup) : "memory");
 }

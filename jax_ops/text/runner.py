@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
@@ -28,7 +28,7 @@ from jax_ops.text.steps import Step
 _BATCHES_IN_FLIGHT = 3
 # A small call waits behind those. So after one, a large job has just one in flight for so many batches.
 _CONSIDERATE_BATCHES = 16
-_FEW_TOKENS = 2048  # below this, a GPU's time goes to launches and copies, and not to work
+_FEWEST_PRUNED_TOKENS = 2048  # on a GPU. For fewer, the launches that it adds take longer than the work it saves
 _MOST_PADDED_SCORES = 1 << 27  # of one layer's attention, on a GPU that runs the jnp references
 # Products that our kernels leave to XLA go straight to cuBLAS: tuning Triton for them takes most of the compile time.
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
@@ -197,7 +197,7 @@ class Runner:
     def _program(self, head: Head, shape: Shape) -> _Program:
         # Not self, whose weights a cycle would keep alive.
         structure, bundling, second_type = self._structure, self._bundling, self._second_type
-        is_small = not (self._on_cpu or self._pads) and shape.tokens < _FEW_TOKENS
+        prunes = self._on_cpu or shape.tokens >= _FEWEST_PRUNED_TOKENS
 
         def encode(weights: list[jax.Array], buffers: jax.Array) -> jax.Array:
             model, steps = jax.tree.unflatten(structure, bundling.split(weights))
@@ -206,15 +206,13 @@ class Runner:
             if second_type and head.reads_pairs:
                 segments, positions = locate_rows(offsets, shape.tokens)
                 types = jnp.where(positions >= seconds.at[segments].get(mode="clip"), second_type, 0)
-            hidden = hidden_for(head, model, Ragged(ids, offsets, shape.max_len), types, prunes=not is_small)
+            hidden = hidden_for(head, model, Ragged(ids, offsets, shape.max_len), types, prunes)
             return head(Encoded(model, steps, hidden, seconds))[None]
 
-        encode, destination = chain(encode) if self._is_one_chain else encode, None
+        encode = chain(encode) if self._is_one_chain else encode
         if self._mesh:
             encode = jax.shard_map(encode, mesh=self._mesh, in_specs=(P(), P("devices")), out_specs=P("devices"))
-        elif is_small:  # the copy to the host is then a part of the program
-            destination = SingleDeviceSharding(self.devices[0], memory_kind="pinned_host")
-        return jax.jit(encode, out_shardings=destination, compiler_options=_COMPILER_OPTIONS)
+        return jax.jit(encode, compiler_options=_COMPILER_OPTIONS)
 
 
 def _runs_as_one_chain(devices: list[jax.Device], dtype: np.dtype) -> bool:

@@ -51,6 +51,8 @@ def test_peft_and_transformers_load_what_we_save(name, tmp_path):
     from tests.fixtures import make_adapters
 
     model, head = models.from_pretrained(write_adapter(tmp_path, name)), CASES[name].head
+    if model.config.model_type not in pytest.importorskip("transformers").CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model.config.model_type}")
     model.save_adapter(tmp_path / "ours")
     model.save_pretrained(tmp_path / "merged")
     adapted = peft.PeftModel.from_pretrained(make_adapters.read_base(tmp_path / "base", head), tmp_path / "ours")

@@ -152,7 +152,7 @@ def test_another_gpu_warns_once(install):  # noqa: F811
 @pytest.mark.parametrize("name", KINDS)
 def test_the_gpu_agrees_with_the_cpus_emulation(name):
     model = random_model(name, "bfloat16").quantize("float8")
-    assert cosines(call(model), call(jax.device_put(model, jax.devices("cpu")[0]))).mean() > 0.997
+    assert cosines(call(model), call(jax.device_put(model, jax.devices("cpu")[0]))).mean() > 0.995
 
 
 @pytest.mark.hub

@@ -18,7 +18,9 @@ def base(tmp_path_factory):
     return cases.write_checkpoint(tmp_path_factory.mktemp("base"), "llama", "causal")
 
 
-def test_learns_documents_and_their_ends_and_leaves_the_bits_of_the_base_alone(base, tmp_path, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_learns_documents_and_their_ends_and_leaves_the_bits_of_the_base_alone(dtype, base, tmp_path, monkeypatch):
+    monkeypatch.setattr(lora, "fast_dtype", lambda: dtype)
     trained, train = [], lora.train
     monkeypatch.setattr(lora, "train", lambda *arguments: trained.append(train(*arguments)) or trained[0])
     (tmp_path / "documents.csv").write_text("\n".join(["text", *DOCUMENTS * 8]))
@@ -27,7 +29,7 @@ def test_learns_documents_and_their_ends_and_leaves_the_bits_of_the_base_alone(b
 
     _, _, frozen = nnx.split(trained[0], nnx.LoRAParam, ...)
     bits = lambda weights: [np.asarray(weight).tobytes() for weight in jax.tree.leaves(weights)]
-    assert bits(frozen) == bits(nnx.state(models.from_pretrained(base)))
+    assert bits(frozen) == bits(nnx.state(models.from_pretrained(base, dtype=dtype)))
     results = jax_ops.load(tmp_path / "adapter").generate(["w4", "w5"], 8)
     assert [result.ids for result in results] == [[9, 6, 20, 7, cases.EOS], [30, 12, cases.EOS]]
 
