@@ -29,9 +29,10 @@ def texts() -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", help="hub ids or folders")
-    for model in parser.parse_args().models:
+    models, paragraphs = parser.parse_args().models, texts()
+    for model in models:
         wide, narrow = (
-            jax_ops.load(model, **options).embed(texts(), normalize=True)
+            jax_ops.load(model, **options).embed(paragraphs, normalize=True)
             for options in ({"dtype": "float32"}, {"quantize": "float8"})
         )
         cosines = (wide * narrow).sum(axis=1)

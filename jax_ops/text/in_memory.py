@@ -39,6 +39,8 @@ def copy_for_inference(module: Transformer, dtype: np.dtype, device: jax.Device)
         placed: jax.Array = jax.device_put(weight, device)
         return placed
 
-    twin: Transformer = jax.tree.map(jnp.copy, cast_weights(merge_adapters(jax.tree.map(place, module)), dtype))
+    merged = merge_adapters(jax.tree.map(place, module))
+    outline = jax.eval_shape(lambda model: cast_weights(model, dtype), merged)  # so that the cast is the only copy
+    twin: Transformer = jax.tree.map(lambda weight, like: jnp.array(weight, like.dtype, copy=True), merged, outline)
     twin.dtype = dtype
     return twin

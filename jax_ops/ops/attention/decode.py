@@ -12,7 +12,7 @@ from jax_ops._core import Chainable, Fault, Implementation, Op, Problem, twin
 from jax_ops._core.values import lengths_outside
 from jax_ops.ops.attention.cache import append_rows
 from jax_ops.ops.attention.form import VariantAttrs
-from jax_ops.ops.attention.heads import turn
+from jax_ops.ops.attention.heads import prepared_heads
 from jax_ops.ops.attention.reference import contract
 from jax_ops.ops.attention.variant import (
     TABLE_TERMS,
@@ -130,14 +130,6 @@ def decode_attention(
     return _DECODE_ATTENTION(*operands, implementation=implementation, **variant.attrs)
 
 
-def _rotate(qkv: jax.Array, rotation: jax.Array | None, kv_heads: int) -> jax.Array:
-    """RoPE on the queries and keys of `qkv[T, H + 2G, D]`, by the cosines and sines in `rotation[T, 2, D / 2]`."""
-    if rotation is None:
-        return qkv
-    turned = turn(qkv, rotation).astype(qkv.dtype)
-    return jnp.where(jnp.arange(qkv.shape[1])[:, None] < qkv.shape[1] - kv_heads, turned, qkv)
-
-
 def _append_and_attend(
     qkv: jax.Array,
     k_cache: jax.Array,
@@ -150,7 +142,8 @@ def _append_and_attend(
     **attrs: Unpack[VariantAttrs],
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     kv_heads = k_cache.shape[2]
-    q, k, v = jnp.split(_rotate(qkv, rotation, kv_heads), [H, H + kv_heads], axis=1)
+    turned = prepared_heads(qkv, None, None, rotation, queries=H, keys=kv_heads, epsilon=0.0)
+    q, k, v = jnp.split(turned, [H, H + kv_heads], axis=1)
     k_cache = append_rows(k_cache, k[:, None], lengths - 1)
     v_cache = append_rows(v_cache, v[:, None], lengths - 1)
     return _attend(q, k_cache, v_cache, lengths, slopes, **attrs), k_cache, v_cache
@@ -185,7 +178,7 @@ def step_attention(
     rotation: jax.Array | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`rotate`, `kv_append` to both caches and `decode_attention`, in one launch.
+    """RoPE, `kv_append` to both caches and `decode_attention`, in one launch.
 
     The keywords but `rotation` are those of `decode_attention`.
 

@@ -7,14 +7,14 @@ from jax_ops._core import Chainable, Implementation, Op, Problem
 from jax_ops.ops.norm import normalize
 
 
-def turn(heads: jax.Array, rotation: jax.Array) -> jax.Array:
+def _turn(heads: jax.Array, rotation: jax.Array) -> jax.Array:
     """RoPE on `heads[T, N, D]` in float32, by the cosines and sines in `rotation[T, 2, D / 2]`."""
     low, high = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
     cos, sin = jnp.split(rotation, 2, axis=1)
     return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
 
-def _prepare(
+def prepared_heads(
     qkv: jax.Array,
     query_weight: jax.Array | None,
     key_weight: jax.Array | None,
@@ -24,10 +24,12 @@ def _prepare(
     keys: int,
     epsilon: float,
 ) -> jax.Array:
+    """`prepare_heads` in jnp."""
+
     def prepared(heads: jax.Array, weight: jax.Array | None) -> jax.Array:
         if weight is not None:
             heads = normalize(heads.astype(jnp.float32), weight, None, epsilon, "rms")
-        return (heads if rotation is None else turn(heads, rotation)).astype(qkv.dtype)
+        return (heads if rotation is None else _turn(heads, rotation)).astype(qkv.dtype)
 
     q, k, v = jnp.split(qkv, [queries, queries + keys], axis=1)
     return jnp.concatenate([prepared(q, query_weight), prepared(k, key_weight), v], axis=1)
@@ -48,7 +50,7 @@ def _unsupported(problem: Problem, platform: str) -> str | None:
 _PREPARE_HEADS = Op(
     "prepare_heads",
     "qkv: Float[T N D], query_weight: Weight[D]?, key_weight: Weight[D]?, rotation: F32[T 2 D//2]? -> Float[T N D]",
-    _prepare,
+    prepared_heads,
     independent=["T"],
     aliases={"qkv": 0},
     check=_check,
@@ -73,7 +75,7 @@ def prepare_heads(
     Args:
         qkv: `[T, N, D]`: so many `queries`, then `keys`, and then heads that stay as they are.
         query_weight, key_weight: `[D]`. Without one, those heads have no norm.
-        rotation: As for `turn`.
+        rotation: `[T, 2, D / 2]`, the cosines and sines.
     """
     sizes = {"queries": queries, "keys": keys, "epsilon": float(epsilon)}
     return _PREPARE_HEADS(qkv, query_weight, key_weight, rotation, **sizes, implementation=implementation)

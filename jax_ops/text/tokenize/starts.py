@@ -30,7 +30,7 @@ class Encoder:
         """The first `tokens` ids of each text, without special ones. The rest of it is mostly not read."""
         quick = self._word_piece.encode(texts, tokens) if self._word_piece else [None] * len(texts)
         left = [text for text, ids in zip(texts, quick, strict=True) if ids is None]
-        others = iter(encode_starts(self._tokenizer, left, tokens) if left else ())
+        others = iter(encode_starts(self._tokenizer, left, tokens))
         return [as_ids(next(others).ids[:tokens]) if ids is None else array.array("i", ids) for ids in quick]
 
     def with_offsets(self, texts: list[str]) -> list[Encoding]:
