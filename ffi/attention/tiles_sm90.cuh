@@ -78,8 +78,8 @@ __device__ inline void StartAccumulating(Fragment<kBlocks>& sums, uint32_t (&fac
   for (int k = 0; k < kDepth; ++k) {
 #pragma unroll
     for (int block = 0; block < kBlocks; block += kAtOnce)
-      WgmmaTransposed<T>(Part<kAtOnce>(sums, block), factors[k],
-                         b + Tile::Offset(first_row + 16 * k, block) / 16);
+      Wgmma<T, true>(Part<kAtOnce>(sums, block), factors[k],
+                     b + Tile::Offset(first_row + 16 * k, block) / 16);
   }
   CommitProducts();
 }

@@ -1,4 +1,4 @@
-// Rounding to float8.
+// Rounding to float8, and widening from it.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -20,6 +20,20 @@ __device__ inline void StoreEight(Float8* to, const Values& values) {
                        0x5410);
   };
   *reinterpret_cast<uint2*>(to) = {four(0), four(4)};
+}
+
+// Pair 0 to 3 of the eight values in `low` and `high`, exactly, but for NaN. Each is sign-extended to 16 bits
+// and shifted into T's fields, and a product corrects the exponent's bias.
+template <class T>
+__device__ inline uint32_t WidenPair(uint32_t low, uint32_t high, int pair) {
+  uint32_t bits;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bits) : "r"(low), "r"(high), "r"(0x9180 + 0x2222 * pair));
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("mul.bf16x2 %0, %1, %2;" : "=r"(bits) : "r"(bits << 4 & 0x87f087f0), "r"(0x7b807b80));  // 2^120
+  } else {
+    asm("mul.f16x2 %0, %1, %2;" : "=r"(bits) : "r"(bits << 7 & 0xbf80bf80), "r"(0x5c005c00));  // 2^8
+  }
+  return bits;
 }
 
 }  // namespace jax_ops

@@ -51,11 +51,32 @@ __device__ inline void SyncCluster() {
                    : "memory");
 }
 
+// Also lets each block read what the others have written to their shared memory. A plain release would wait
+// for global memory too.
+__device__ inline void SyncClusterMemory() {
+#if __CUDACC_VER_MAJOR__ >= 13
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::
+                   : "memory");
+#else
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+#endif
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+}
+
 // Where `local` lies in the shared memory of the cluster's block `rank`.
 __device__ inline uint32_t RemoteAddress(const void* local, int rank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(SharedAddress(local)), "r"(rank));
   return address;
+}
+
+__device__ inline float4 LoadRemote(const float* local, int rank) {
+  float4 values;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values.x), "=f"(values.y), "=f"(values.z), "=f"(values.w)
+               : "r"(RemoteAddress(local, rank))
+               : "memory");
+  return values;
 }
 
 // ---- Barriers
@@ -232,6 +253,12 @@ __device__ inline uint64_t Descriptor(const void* tile) {
   return kSwizzle << 62 | kEightRows << 32 | kNextTileBytes / 16 << 16 | (SharedAddress(tile) & 0x3ffff) / 16;
 }
 
+// Describes a plain row as the first of a tile. Row n is then the same memory from 16n bytes further on.
+__device__ inline uint64_t RowDescriptor(const void* row) {
+  constexpr uint64_t kNextEightRows = 8, kNextChunk = 1;
+  return kNextEightRows << 32 | kNextChunk << 16 | (SharedAddress(row) & 0x3ffff) / 16;
+}
+
 // wgmma works behind the compiler's back. Pinning keeps other uses of its registers on their side of a fence.
 __device__ inline void Pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void Pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
@@ -256,7 +283,8 @@ __device__ inline void AwaitProducts(Registers&... registers) {
 }
 
 // Inline PTX needs each accumulator spelled out: as a number in the text, and as an operand.
-#define JAX_OPS_TEXT_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define JAX_OPS_TEXT_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define JAX_OPS_TEXT_32 JAX_OPS_TEXT_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define JAX_OPS_TEXT_64 \
   JAX_OPS_TEXT_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define JAX_OPS_TEXT_128                                                             \
@@ -268,8 +296,8 @@ __device__ inline void AwaitProducts(Registers&... registers) {
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define JAX_OPS_SUMS_8(i) "+f"(sum[i][0]), "+f"(sum[i][1]), "+f"(sum[i][2]), "+f"(sum[i][3])
-#define JAX_OPS_SUMS_32(i) \
-  JAX_OPS_SUMS_8(i), JAX_OPS_SUMS_8(i + 1), JAX_OPS_SUMS_8(i + 2), JAX_OPS_SUMS_8(i + 3)
+#define JAX_OPS_SUMS_16(i) JAX_OPS_SUMS_8(i), JAX_OPS_SUMS_8(i + 1)
+#define JAX_OPS_SUMS_32(i) JAX_OPS_SUMS_16(i), JAX_OPS_SUMS_16(i + 2)
 #define JAX_OPS_SUMS_64(i) JAX_OPS_SUMS_32(i), JAX_OPS_SUMS_32(i + 4)
 #define JAX_OPS_SUMS_128(i) JAX_OPS_SUMS_64(i), JAX_OPS_SUMS_64(i + 8)
 #define JAX_OPS_SUMS_192(i) JAX_OPS_SUMS_128(i), JAX_OPS_SUMS_64(i + 16)
@@ -291,24 +319,25 @@ __device__ inline void AwaitProducts(Registers&... registers) {
 // cannot be transposed.
 template <class T, bool kTransposed = false, int kBlocks>
 __device__ inline void Wgmma(float (&sum)[kBlocks][4], uint64_t a, uint64_t b, bool accumulate) {
-  static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16 || kBlocks == 24);
+  static_assert(kBlocks == 2 || kBlocks == 4 || kBlocks == 8 || kBlocks == 16 || kBlocks == 24);
   const int keep = accumulate;
+  JAX_OPS_WGMMA(16, "%10", "%8, %9", "0, %11", "l"(a), "l"(b), "r"(keep), "n"(+kTransposed));
   JAX_OPS_WGMMA(32, "%18", "%16, %17", "0, %19", "l"(a), "l"(b), "r"(keep), "n"(+kTransposed));
   JAX_OPS_WGMMA(64, "%34", "%32, %33", "0, %35", "l"(a), "l"(b), "r"(keep), "n"(+kTransposed));
   JAX_OPS_WGMMA(128, "%66", "%64, %65", "0, %67", "l"(a), "l"(b), "r"(keep), "n"(+kTransposed));
   JAX_OPS_WGMMA(192, "%98", "%96, %97", "0, %99", "l"(a), "l"(b), "r"(keep), "n"(+kTransposed));
 }
 
-// sum[64, n] += a[64, 16] * b[16, n], with `a` in registers as for Mma.
-template <class T, int kBlocks>
-__device__ inline void WgmmaTransposed(float (&sum)[kBlocks][4], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16);
-  JAX_OPS_WGMMA(32, "1", "{%16, %17, %18, %19}, %20", "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
-                "l"(b));
-  JAX_OPS_WGMMA(64, "1", "{%32, %33, %34, %35}, %36", "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
-                "l"(b));
-  JAX_OPS_WGMMA(128, "1", "{%64, %65, %66, %67}, %68", "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
-                "l"(b));
+// The same with `a` in registers, as for Mma.
+template <class T, bool kTransposed = false, int kBlocks>
+__device__ inline void Wgmma(float (&sum)[kBlocks][4], const uint32_t (&a)[4], uint64_t b) {
+  static_assert(kBlocks == 2 || kBlocks == 4 || kBlocks == 8 || kBlocks == 16);
+#define JAX_OPS_OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(+kTransposed)
+  JAX_OPS_WGMMA(16, "1", "{%8, %9, %10, %11}, %12", "%13", JAX_OPS_OPERANDS);
+  JAX_OPS_WGMMA(32, "1", "{%16, %17, %18, %19}, %20", "%21", JAX_OPS_OPERANDS);
+  JAX_OPS_WGMMA(64, "1", "{%32, %33, %34, %35}, %36", "%37", JAX_OPS_OPERANDS);
+  JAX_OPS_WGMMA(128, "1", "{%64, %65, %66, %67}, %68", "%69", JAX_OPS_OPERANDS);
+#undef JAX_OPS_OPERANDS
 }
 
 }  // namespace jax_ops

@@ -1,6 +1,7 @@
 // Only Hopper multiplies in float8. Elsewhere the references compute the same rounding in wider types.
 #include "common/handler.h"
 #include "gemm/linear.h"
+#include "gemm/step_linear.h"
 
 #if JAX_OPS_CUDA
 namespace jax_ops {
@@ -42,9 +43,26 @@ void AddNormalize(const Cuda& cuda, const Call& call) {
                    .scale = scale});
 }
 
-[[maybe_unused]] const bool added = Register<Cuda, Project>("float8_linear") &&
-                                    Register<Cuda, Activate>("float8_linear_activate") &&
-                                    Register<Cuda, AddNormalize>("float8_linear_add_norm");
+void Widen(const Cuda& cuda, const Call& call) {
+  const auto [input, weight, scale, bias, out_scale, residual] = call.operands<6>();
+  const std::string_view activation = call.text("activation"), norm = call.text("norm");
+  StepLinear op{.input = input,
+                .weight = weight,
+                .bias = bias,
+                .epsilon = call.real("epsilon"),
+                .residual = residual,
+                .out = call.result(),
+                .activation = ActivationNamed(activation),
+                .gated = IsGated(activation),
+                .scale = scale,
+                .out_scale = out_scale};
+  if (norm != "none") op.norm_kind = NormKindNamed(norm);
+  Stream(cuda, op);
+}
+
+[[maybe_unused]] const bool added =
+    Register<Cuda, Project>("float8_linear") && Register<Cuda, Activate>("float8_linear_activate") &&
+    Register<Cuda, AddNormalize>("float8_linear_add_norm") && Register<Cuda, Widen>("widening_linear");
 
 }  // namespace
 }  // namespace jax_ops

@@ -72,23 +72,20 @@ JAX_OPS_HANDLER(linear_add_norm) {
                      .epsilon = call.real("epsilon")});
 }
 
-// In a chain there may be a seventh operand: the weight of the next such call.
 JAX_OPS_HANDLER(step_linear) {
-  const std::vector<Tensor>& operands = call.operand_list;
-  Require(operands.size() == 6 || operands.size() == 7, "the call has the wrong number of buffers");
+  const auto [input, weight, bias, norm_weight, norm_bias, residual] = call.operands<6>();
   const std::string_view activation = call.text("activation");
-  StepLinear op{.input = operands[0],
-                .weight = operands[1],
-                .bias = operands[2],
-                .norm_weight = operands[3],
-                .norm_bias = operands[4],
-                .residual = operands[5],
-                .out = call.result(),
+  StepLinear op{.input = input,
+                .weight = weight,
+                .bias = bias,
+                .norm_weight = norm_weight,
+                .norm_bias = norm_bias,
                 .epsilon = call.real("epsilon"),
+                .residual = residual,
+                .out = call.result(),
                 .activation = ActivationNamed(activation),
-                .gated = IsGated(activation),
-                .upcoming = operands.size() == 7 ? operands[6] : Tensor{}};
-  if (op.norm_weight) op.norm_kind = NormKindNamed(call.text("norm"));
+                .gated = IsGated(activation)};
+  if (norm_weight) op.norm_kind = NormKindNamed(call.text("norm"));
   Run(device, op);
 }
 

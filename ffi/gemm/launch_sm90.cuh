@@ -84,6 +84,8 @@ class Tiling {
         .tiles = tiles_ + halved(),
         .whole_tiles = tiles_ - halved(),
         .tiles_across = tiles_across_,
+        .panel_across = panel_across(),
+        .panel_tiles = tiles_ / tiles_across_ * panel_across(),
         // Layers with and without a residual take turns, so each starts on the rows that are still in L2.
         .last_tile = op_.residual ? 0 : tiles_ - 1};
     for (int part = 0; op_.pre_activation && part < S::kParts; ++part)
@@ -100,6 +102,12 @@ class Tiling {
     static_assert(S::kResidents * (sizeof(Shared<S>) + 1024) <= 228 << 10);
     const int cluster = cluster_rows_ * cluster_columns_;
     return {clusters * cluster, 3 * kWarpgroup, sizeof(Shared<S>), cluster};
+  }
+
+  int panel_across() const {
+    constexpr int kCachedBytes = 16 << 20, kWidestPanel = 16;
+    const int panels = op_.weight.bytes() <= kCachedBytes ? 1 : CeilDiv(tiles_across_, kWidestPanel);
+    return CeilDiv(tiles_across_, panels);
   }
 
   int halved() const { return S::kSlabs > 1 && tiles_ % clusters_ <= clusters_ / 2 ? tiles_ % clusters_ : 0; }

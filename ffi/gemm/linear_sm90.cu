@@ -1,7 +1,19 @@
 #include "gemm/launch_sm90.cuh"
 #include "gemm/linear_backward.h"
+#include "gemm/step_linear.h"
 
 namespace jax_ops {
+namespace {
+
+// Splitting the depth fills the GPU where the GEMM has too few tiles. Past 64 rows, that repays its extra
+// traffic only for weights of a middling size.
+bool StreamingIsFaster(const Linear& op) {
+  if (op.has_norm() || op.pre_activation || forced_tile >= 0) return false;
+  const int64_t rows = op.out.size(0, -1), weights = op.weight.size();
+  return rows <= 64 || (rows <= 256 && weights > 1 << 21 && weights <= (rows <= 128 ? 1 << 27 : 1 << 25));
+}
+
+}  // namespace
 
 void Run(const Cuda& cuda, const Linear& op) {
   RequireSupport(cuda, op);
@@ -9,6 +21,15 @@ void Run(const Cuda& cuda, const Linear& op) {
   Require(op.residual || !op.has_norm(), "a norm needs a residual");
   if (op.input.type == Type::kFloat8) return LaunchInFloat8(cuda, op);
   Require(!op.scale, "only float8 products are scaled");
+  if (StreamingIsFaster(op)) {
+    return Stream(cuda, {.input = op.input,
+                         .weight = op.weight,
+                         .bias = op.bias,
+                         .residual = op.residual,
+                         .out = op.out,
+                         .activation = op.activation,
+                         .gated = op.gated});
+  }
   DispatchHalf(op.input, [&]<class T> { LaunchLinear<T, T>(cuda, op); });
 }
 

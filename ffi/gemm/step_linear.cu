@@ -1,5 +1,5 @@
-// The linear layer of a decoding step. Its time is latency, not arithmetic, so a block asks for everything
-// that it needs at once, and waits for memory a single time.
+// The linear layer of a decoding step, where Hopper's kernel does not serve. Its time is latency, not
+// arithmetic, so a block asks for everything that it needs at once, and waits for memory a single time.
 //
 // A block has 16 input rows and some tiles of 8 weight rows, and its warps share out the inner axis in steps
 // of 32. Lane (r, c) takes elements 8c to 8c + 7 of a step from input rows r and r + 8 and from weight row r.
@@ -17,7 +17,6 @@ namespace {
 
 constexpr int kRows = 16;
 constexpr int kMostTiles = 12;
-constexpr int64_t kMostUpcomingBytes = 8 << 20;
 
 template <class T>
 struct Params {
@@ -27,8 +26,6 @@ struct Params {
   float epsilon;
   Activation activation;
   bool gated;
-  const char* upcoming;
-  int upcoming_bytes;
   bool centred;  // a layer norm, not an RMS norm
 
   // Slots number the weight's rows so that a gate and its value are neighbours, and meet in one lane.
@@ -36,21 +33,6 @@ struct Params {
     return (slot & gated) * columns + min(slot >> gated, columns - 1);
   }
 };
-
-// Each warp of the grid asks for its share.
-template <class T>
-__device__ void PrefetchUpcoming(const Params<T>& p) {
-#if __CUDA_ARCH__ >= 900
-  constexpr int kPiece = 4096;
-  if (threadIdx.x % 32 > 0) return;
-#pragma unroll 1
-  for (int64_t at = int64_t{threadIdx.x / 32 * gridDim.x + blockIdx.x} * kPiece; at < p.upcoming_bytes;
-       at += int64_t{gridDim.x} * (blockDim.x / 32) * kPiece) {
-    const int bytes = min(kPiece, p.upcoming_bytes - static_cast<int>(at));
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.upcoming + at), "r"(bytes));
-  }
-#endif
-}
 
 // Sums for a row's statistics. They are taken from its first value, which keeps the variance's digits.
 struct Moments {
@@ -146,7 +128,6 @@ __global__ void __launch_bounds__(32 * kWarps, 24 / kWarps) Project(const __grid
   };
   AdmitSuccessor();
   load_weights(0);
-  PrefetchUpcoming(p);
   AwaitPredecessor();
   load_inputs(0);
   const Pack<T, 2> origins[] = {LoadIf<1>(kNorm && p.centred && has_row(0), input_row(0)),
@@ -257,8 +238,9 @@ void LaunchProject(const Cuda& cuda, Params<T> p) {
 
 void Run(const Cuda& cuda, const StepLinear& op) {
   Require(op.input.dim(-1) > 0 && op.input.dim(-1) % 8 == 0 && op.input.aligned() && op.weight.aligned() &&
-              op.norm_weight.aligned() && op.norm_bias.aligned() && op.upcoming.aligned(),
+              op.norm_weight.aligned() && op.norm_bias.aligned(),
           "rows must be aligned to 16 bytes");
+  if (CanStream(cuda, op)) return Stream(cuda, op);
   DispatchHalf(op.input, [&]<class T> {
     const Params<T> p{op.input.as<T>(),
                       op.weight.as<T>(),
@@ -274,8 +256,6 @@ void Run(const Cuda& cuda, const StepLinear& op) {
                       op.epsilon,
                       op.activation,
                       op.gated,
-                      static_cast<const char*>(op.upcoming.data),
-                      static_cast<int>(std::min(op.upcoming.bytes(), kMostUpcomingBytes)),
                       op.norm_kind == NormKind::kLayer};
     if (op.norm_weight) return LaunchProject<T, true, 2, 12>(cuda, p);
     p.inner <= 768 ? LaunchProject<T, false, 2, 12>(cuda, p) : LaunchProject<T, false, 6, 16>(cuda, p);

@@ -2,6 +2,8 @@
 // activation(norm(input) @ weight.T + bias), or input @ weight.T + bias + residual.
 #pragma once
 
+#include <optional>
+
 #include "gemm/linear.h"
 #include "norm/norm.h"
 
@@ -9,16 +11,22 @@ namespace jax_ops {
 
 struct StepLinear {
   Tensor input, weight, bias;
-  Tensor norm_weight, norm_bias;  // without the weight there is no norm
+  std::optional<NormKind> norm_kind;
+  Tensor norm_weight, norm_bias;
+  float epsilon = 0;
   Tensor residual, out;
-  float epsilon;
-  Activation activation;
-  bool gated;       // as in Linear
-  Tensor upcoming;  // a weight that a later kernel reads, to be fetched into the L2 cache meanwhile
-  NormKind norm_kind;
+  Activation activation = Activation::kNone;
+  bool gated = false;  // as in Linear
+  // Of a float8 weight, as in Linear. Its norm has Float8Gain for a weight, and the activations stay wide.
+  Tensor scale, out_scale;
 };
 
 void Run(const Cpu& cpu, const StepLinear& op);
 void Run(const Cuda& cuda, const StepLinear& op);
+
+// Hopper's kernel. It takes a norm only for a lone row.
+inline constexpr int kWidestLoneRow = 4096;
+bool CanStream(const Cuda& cuda, const StepLinear& op);
+void Stream(const Cuda& cuda, const StepLinear& op);
 
 }  // namespace jax_ops

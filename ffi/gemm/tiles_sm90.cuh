@@ -69,7 +69,8 @@ struct Params {
   // Counted in clusters. Tiles from `whole_tiles` on are halves, which shorten a last round that is mostly
   // idle.
   int tiles, whole_tiles, tiles_across;
-  int last_tile;  // to count down from, or 0 to count up
+  int panel_across, panel_tiles;  // of each panel but the last, which may be narrower
+  int last_tile;                  // to count down from, or 0 to count up
 
   __device__ bool writes_float8() const { return float8_out >= 0; }
   __device__ int cluster() const { return cluster_rows * cluster_columns; }
@@ -79,13 +80,16 @@ struct Place {
   int row, column, slabs;
 };
 
-// Columns run fastest: the input is read once, and the weights stay in L2.
+// The columns are cut into panels, whose weights stay in L2 while all rows pass. In a panel, columns run
+// fastest.
 template <class S, class T>
 __device__ Place PlaceOf(const Params<T>& p, int tile) {
   const int rank = ClusterRank(), half = max(tile - p.whole_tiles, 0);
   const unsigned whole = abs(p.last_tile - min(tile, p.whole_tiles) - half / 2);
-  const int down = S::kNormalized ? whole : whole / p.tiles_across * p.cluster_rows + rank;
-  const int across = S::kNormalized ? rank : whole % p.tiles_across;
+  const unsigned first = whole / p.panel_tiles * p.panel_across, in_panel = whole % p.panel_tiles;
+  const unsigned width = min(p.panel_across, p.tiles_across - first);
+  const int down = S::kNormalized ? whole : in_panel / width * p.cluster_rows + rank;
+  const int across = S::kNormalized ? rank : first + in_panel % width;
   return {down * S::kRows + half % 2 * kSlabRows, across * S::kColumns, tile < p.whole_tiles ? S::kSlabs : 1};
 }
 

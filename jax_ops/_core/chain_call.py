@@ -96,13 +96,6 @@ def _launches(steps: Sequence[Step], platform: str) -> list[_Launch]:
             prepared[key] = _prepare(step, platform)
         operands = jax.tree.leaves(call.operands(step.operands), is_leaf=lambda x: x is None)
         launches.append(_Launch(step, operands + prepared[key], _scratch(step, platform)))
-
-    upcoming = None
-    for launch in reversed(launches):
-        chainable = launch.step.call.op.chainable
-        if chainable and chainable.prefetches:
-            launch.operands.append(upcoming)
-            upcoming = _operand_named(launch.step, chainable.prefetches)
     return launches
 
 

@@ -23,13 +23,10 @@ class Chainable(NamedTuple):
     Attributes:
         awaited: The operands that the kernels read only after the wait. No other may come from within a run.
         overwrites: An operand over which the first result may be written, though the handler needs no such alias.
-        prefetches: An operand that the handler of the call before fetches into the cache, if its op names one too.
-            That handler gets it as a last operand.
     """
 
     awaited: Sequence[str]
     overwrites: str | None = None
-    prefetches: str | None = None
 
 
 class Op:

@@ -44,7 +44,7 @@ class LanguageModel(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def narrowed(self) -> "LanguageModel":
+    def flattened(self) -> tuple[list[jax.Array], jax.tree_util.PyTreeDef]:
         """With any master weights in the type that it computes in."""
 
     def empty_caches(self, pages: int, page_size: int) -> list[Cache]: ...

@@ -14,6 +14,7 @@ from jax_ops.models.attention import Positions, Prefill, Step
 from jax_ops.models.quantizing import cast_weights
 from jax_ops.models.sharding import cache_layout
 from jax_ops.models.stack import run_blocks
+from jax_ops.models.widening_block import for_predicting
 
 if TYPE_CHECKING:
     from jax_ops.models.decoder import Decoder
@@ -47,10 +48,11 @@ class CachedDecoder:
             is_sharded=sharding is not None,
         )
 
-    def narrowed(self) -> "CachedDecoder":
-        if all(weight.dtype == self.model.dtype for weight in jax.tree.leaves(self.model)):
-            return self  # `Decoder.generate` asks at each call, and rebuilding a module takes milliseconds
-        return CachedDecoder(cast_weights(self.model, self.model.dtype), self.soft_rows)
+    def flattened(self) -> tuple[list[jax.Array], jax.tree_util.PyTreeDef]:
+        weights, structure = jax.tree.flatten(self)
+        if all(weight.dtype == self.model.dtype for weight in weights):
+            return weights, structure  # `Decoder.generate` asks at each call, and each walk takes a millisecond
+        return jax.tree.flatten(CachedDecoder(cast_weights(self.model, self.model.dtype), self.soft_rows))
 
     def empty_caches(self, pages: int, page_size: int) -> list[Cache]:
         config, layers = self.model.config, self.model.layers
@@ -65,7 +67,7 @@ class CachedDecoder:
     def prefill(self, chunk: Chunk, caches: list[Cache], max_len: int, implementation: Implementation) -> list[Cache]:
         x = self.model._embed(chunk.ids, chunk.positions, self.soft_rows, implementation)
         attention = Prefill(Positions.of(self.model.config, chunk.positions), chunk, max_len)
-        return run_blocks(self.model.layers, x, attention, caches, implementation=implementation)[1]
+        return run_blocks(for_predicting(self.model.layers), x, attention, caches, implementation=implementation)[1]
 
     def step(
         self,
@@ -77,5 +79,7 @@ class CachedDecoder:
     ) -> tuple[jax.Array, list[Cache]]:
         x = self.model._embed(ids, lengths - 1, self.soft_rows, implementation)
         attention = Step(Positions.of(self.model.config, lengths - 1), page_table, lengths)
-        hidden, caches = run_blocks(self.model.layers, x, attention, caches, implementation=implementation)
+        hidden, caches = run_blocks(
+            for_predicting(self.model.layers), x, attention, caches, implementation=implementation
+        )
         return self.model._vocabulary_logits(self.model.final_norm, hidden, implementation), caches

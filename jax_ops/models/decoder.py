@@ -19,6 +19,7 @@ from jax_ops.models.padded import Padded, call_packed
 from jax_ops.models.parts import Initializer, Norm, dropout, split_key
 from jax_ops.models.soft_prompt import SoftPrompt
 from jax_ops.models.transformer import Transformer
+from jax_ops.models.widening_block import for_predicting
 from jax_ops.ops.ragged.batch import Ragged, look_up, real_rows, take_rows
 
 
@@ -143,7 +144,13 @@ class Decoder(Transformer):
         embedding_key, layers_key = split_key(key, 2)
         x = self._embed(tokens, positions, soft_rows, implementation)
         x = dropout(x, self.config.embedding_dropout, embedding_key)
-        return self._last_hidden(Ragged(x, ids.offsets, ids.max_len), positions, layers_key, implementation)
+        layers = for_predicting(self.layers) if self._heads.logits else self.layers
+        return self._last_hidden(layers, Ragged(x, ids.offsets, ids.max_len), positions, layers_key, implementation)
+
+    def _features(self, ids: Ragged) -> Ragged:
+        """A call's result where no token is predicted from it, so that float8 rounds the activations too."""
+        x = self._embed(ids.values, ids.position_ids, None, None)
+        return self._last_hidden(self.layers, Ragged(x, ids.offsets, ids.max_len), ids.position_ids, None, None)
 
     def _embedded(self, ids: Ragged, types: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self._embed(ids.values, ids.position_ids, None, None), ids.position_ids

@@ -125,7 +125,9 @@ class Encoder(Transformer):
     ) -> Ragged:
         embedding_key, layers_key = split_key(key, 2)
         x, positions = self._embed(ids, columns, types, embedding_key, implementation)
-        return self._last_hidden(Ragged(x, ids.offsets, ids.max_len), positions, layers_key, implementation)
+        return self._last_hidden(
+            self.layers, Ragged(x, ids.offsets, ids.max_len), positions, layers_key, implementation
+        )
 
     def _embedded(self, ids: Ragged, types: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self._embed(ids, ids.position_ids, types, None, None)

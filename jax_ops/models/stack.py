@@ -17,6 +17,7 @@ from jax_ops.models.float8_block import Float8Block
 from jax_ops.models.fusion import Fusion, Stream
 from jax_ops.models.parts import split_key
 from jax_ops.models.sharded_block import AXIS, CACHE_SPEC, ShardedBlock, local_attention, local_blocks, mesh_of
+from jax_ops.models.widening_block import WideningBlock, for_predicting
 
 Rows = TypeVar("Rows")  # a pytree of arrays with a row for each token
 
@@ -56,7 +57,7 @@ def _are_own(blocks: Sequence[Block]) -> bool:
 
 
 def _is_own(block: Block) -> bool:
-    return isinstance(block, Float8Block) or is_own_block(block)
+    return isinstance(block, Float8Block | WideningBlock) or is_own_block(block)
 
 
 def _in_turn(
@@ -114,7 +115,8 @@ def _sharded(
     def on_each_device(
         blocks: Sequence[ShardedBlock], x: jax.Array, attention: Attention, caches: Sequence[Cache] | None
     ) -> tuple[jax.Array, list[Cache]]:
-        return run_blocks(local_blocks(blocks), x, local_attention(attention), caches, implementation=implementation)
+        local = for_predicting(local_blocks(blocks))
+        return run_blocks(local, x, local_attention(attention), caches, implementation=implementation)
 
     return on_each_device(blocks, x, attention, caches)
 

@@ -3,7 +3,7 @@
 import abc
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal, NoReturn, Self, TypeVar
 
 import jax
@@ -203,7 +203,8 @@ class Transformer(nnx.Module):
             `[T, E]`, whose spare rows may hold anything.
         """
         weights = jax.tree.leaves(self.layers)
-        hidden = self._layers(_shield_gradients(hidden, weights), hidden.position_ids, dropout_key, implementation)
+        shielded = _shield_gradients(hidden, weights)
+        hidden = self._layers(self.layers, shielded, hidden.position_ids, dropout_key, implementation)
         return _shield_gradients(hidden, weights)
 
     def pool(self, hidden: Ragged | jax.Array) -> jax.Array:
@@ -315,14 +316,19 @@ class Transformer(nnx.Module):
         return Sequences(Positions.of(self.config, positions, self._relative_bias()), tokens.offsets, tokens.max_len)
 
     def _layers(
-        self, hidden: Ragged, positions: jax.Array, dropout_key: jax.Array | None, implementation: Implementation
+        self,
+        layers: Sequence[Block],
+        hidden: Ragged,
+        positions: jax.Array,
+        dropout_key: jax.Array | None,
+        implementation: Implementation,
     ) -> Ragged:
-        x, layers, attention = hidden.values, self.layers, self._sequences(hidden, positions)
+        x, attention = hidden.values, self._sequences(hidden, positions)
         if dropout_key is not None:
             self._require_plain("take a dropout_key")
         if mesh_of(layers) is not None:
             x, layers = _refuse_gradients(_NO_SHARDED_GRADIENTS, (x, layers))
-        elif is_quantized(layers):
+        elif is_quantized(self.layers):
             x, layers = _refuse_gradients(_NO_QUANTISED_GRADIENTS, (x, layers))
         x, _ = run_blocks(layers, x, attention, dropout_key=dropout_key, implementation=implementation)
         return Ragged(x, hidden.offsets, hidden.max_len)
@@ -334,9 +340,14 @@ class Transformer(nnx.Module):
         return Fusion().norm(self.final_norm, x)
 
     def _last_hidden(
-        self, embedded: Ragged, positions: jax.Array, dropout_key: jax.Array | None, implementation: Implementation
+        self,
+        layers: Sequence[Block],
+        embedded: Ragged,
+        positions: jax.Array,
+        dropout_key: jax.Array | None,
+        implementation: Implementation,
     ) -> Ragged:
-        x = self._layers(embedded, positions, dropout_key, implementation).values
+        x = self._layers(layers, embedded, positions, dropout_key, implementation).values
         x = Fusion(implementation).norm(self.final_norm, x)
         return clear_spare_rows(Ragged(x, embedded.offsets, embedded.max_len))
 

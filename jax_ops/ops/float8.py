@@ -20,10 +20,10 @@ from jax_ops.ops.linear.reference import ACTIVATIONS, sums_per_output, unrounded
 from jax_ops.ops.norm import NormKind, normalize, unrounded_sum
 
 LARGEST = 448.0
-_MULTIPLE = 16
-_NO_GAIN = (
+MULTIPLE = 16
+NO_GAIN = (
     "float8 gains no speed here, because its products are computed in wider types: the kernels need a Hopper GPU,"
-    f" a 16-bit dtype, and sizes that are multiples of {_MULTIPLE}"
+    f" a 16-bit dtype, and sizes that are multiples of {MULTIPLE}"
 )
 
 WideAndNarrow = tuple[jax.Array, jax.Array]
@@ -41,7 +41,7 @@ def _sums(input: jax.Array, weight: jax.Array, scale: jax.Array | None, bias: ja
 
 
 def _warning_first(reference: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda input, *operands, **attrs: reference(warn_on_gpu(input, _NO_GAIN), *operands, **attrs)
+    return lambda input, *operands, **attrs: reference(warn_on_gpu(input, NO_GAIN), *operands, **attrs)
 
 
 def _product(name: str, rest_of_signature: str, reference: Callable[..., jax.Array]) -> Op:
@@ -50,7 +50,7 @@ def _product(name: str, rest_of_signature: str, reference: Callable[..., jax.Arr
         f"input: F8[... k], weight: F8[n k], scale: F32[n], bias: Float[n]{rest_of_signature}",
         reference,
         independent=["..."],
-        unsupported=functools.partial(gemm_unsupported, multiple=_MULTIPLE),
+        unsupported=functools.partial(gemm_unsupported, multiple=MULTIPLE),
         unfused=_warning_first(reference),
         chainable=Chainable(awaited=["input"]),
     )
@@ -138,7 +138,7 @@ _ADD_NORM = Op(
     _add_norm,
     independent=["..."],
     check=_check_operands,
-    unsupported=functools.partial(norm_unsupported, multiple=_MULTIPLE),
+    unsupported=functools.partial(norm_unsupported, multiple=MULTIPLE),
     prefer_reference=separate_norm_is_faster,
     unfused=_product_then_norm,
     chainable=Chainable(awaited=["input", "residual"], overwrites="residual"),

@@ -44,6 +44,8 @@ def hidden_for(head: Head, model: Transformer, ids: Ragged, types: jax.Array | N
     """With `prunes`, the last layer leaves out what the head does not read."""
 
     def whole() -> Ragged:
+        if isinstance(model, Decoder) and type(model).__call__ is Decoder.__call__:
+            return model._features(ids)
         hidden: Ragged = model(ids) if types is None else model(ids, token_type_ids=types)
         return hidden
 

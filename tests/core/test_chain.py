@@ -340,12 +340,10 @@ def test_an_encoder_on_hopper_is_a_schedule_and_one_call_in_little_memory(rows, 
     assert workspace <= widths * rows * 384 * 2 + chain_plan.ALIGNMENT
 
 
-def test_each_linear_layer_of_a_step_prefetches_the_next_weight():
+def test_a_step_on_hopper_is_one_call():
     lowered = lowered_for_hopper(decoder, decoder_arguments())
     assert handlers(lowered) == ["chain"]
-    linears = [operands for name, operands in recorded_steps(lowered) if name == "step_linear"]
-    assert len(linears) == 8
-    assert [operands[6] for operands in linears] == [operands[1] for operands in linears[1:]] + [-1]
+    assert [name for name, _ in recorded_steps(lowered)].count("step_linear") == 8
 
 
 def test_a_cpu_keeps_the_ops_apart(monkeypatch, on_hosts):

@@ -16,7 +16,7 @@ NAMES = [*FAMILIES, "qwen3-windows", "gemma3_text-bidirectional"]
 TOKENS, LENGTH = 4096, 2000  # no activation of so many tokens is as large as one head's scores
 
 
-def traced(name, device, quantize=False, **options):
+def traced(name, device, quantize=False, call=None, **options):
     """In bfloat16, at widths that the GEMM takes."""
     config = widened(name, 4)
     config |= {key: 2048 for key in ("max_position_embeddings", "n_positions") if key in config}
@@ -26,7 +26,7 @@ def traced(name, device, quantize=False, **options):
     ids = Ragged.from_list([[5] * LENGTH, [6] * 9], TOKENS)
     sharding = jax.sharding.SingleDeviceSharding(device)
     inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), (model, ids))
-    return jax.jit(lambda model, ids: model(ids, **options)).trace(*inputs)
+    return jax.jit(call or (lambda model, ids: model(ids, **options))).trace(*inputs)
 
 
 def largest_array(program):

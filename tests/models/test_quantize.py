@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 import jax_ops
 from jax_ops import Ragged, models
 from jax_ops._core import slow_path
+from jax_ops.text.head import Head, hidden_for
 from tests.core.test_gpus import A100, H100, HOSTS, install, needs_cuda_build  # noqa: F401
 from tests.fixtures import family_cases as cases
 from tests.fixtures.encoder_files import TEXTS
@@ -126,17 +127,35 @@ def test_load_quantises_a_checkpoint_or_a_module_and_can_be_pickled(tmp_path):
     assert len(model.generate(texts[0], max_new_tokens=2).ids) > 0
 
 
+class EveryToken(Head):
+    def __call__(self, encoded):
+        return encoded.hidden.values
+
+
 @needs_cuda_build
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["bert", "modernbert", "qwen3"])
 def test_on_hopper_the_layers_are_one_chain_with_no_pass_to_convert(name, install):  # noqa: F811
     install(H100)
     slow_path._warn_once.cache_clear()
-    program = traced(name, HOSTS[0], quantize=True).lower(lowering_platforms=("cuda",)).as_text()
+    as_a_task = lambda model, ids: hidden_for(EveryToken(), model, ids, None, prunes=False)
+    program = traced(name, HOSTS[0], quantize=True, call=as_a_task).lower(lowering_platforms=("cuda",)).as_text()
     handlers = set(re.findall(r'handler = \\?"(\w+)', program))
     assert {"float8_linear_activate", "float8_linear_add_norm", "varlen_attention_qkv_to_float8"} <= handlers
     assert program.count("@jax_ops_chain") == 1 and "dot_general" not in program
     assert not re.search(r"convert .* -> tensor<\S*f8E4M3FN>", program)
+
+
+@needs_cuda_build
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
+def test_on_hopper_a_decoder_widens_its_weights_inside_the_products(name, install):  # noqa: F811
+    install(H100)
+    slow_path._warn_once.cache_clear()
+    program = traced(name, HOSTS[0], quantize=True).lower(lowering_platforms=("cuda",)).as_text()
+    assert {name for name in re.findall(r'handler = \\?"(\w+)', program) if "linear" in name} == {"widening_linear"}
+    assert program.count("@jax_ops_chain") == 1 and "dot_general" not in program
+    assert not re.search(r"convert .*f8E4M3FN", program)
 
 
 @needs_cuda_build

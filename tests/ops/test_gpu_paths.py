@@ -8,13 +8,17 @@ import pytest
 from jax_ops import _extension
 from jax_ops._core import gpus
 from jax_ops.ops.linear import forward as linear
+from jax_ops.ops.linear.step import step_linear
+from jax_ops.ops.linear.widening import widening_linear
 from tests.ops import test_contract as contract
 from tests.ops.attention import test_attention_variants as variants
 from tests.ops.attention import test_key_edges as key_edges
-from tests.ops.cases import attention
+from tests.ops.cases import SPECS, attention
 from tests.ops.cases.linear import ACTIVATIONS
 
 pytestmark = pytest.mark.gpu
+
+STEP_LINEAR = next(spec for spec in SPECS if spec.op is step_linear)
 
 
 @pytest.fixture
@@ -43,6 +47,22 @@ def test_attention_variants_on_sm80(as_sm80, size, kind, dtype):
 
 def test_window_edges_on_sm80(as_sm80):
     key_edges.test_kernel_sees_exactly_its_keys("varlen, causal window, slopes", "float16")
+
+
+@pytest.mark.parametrize("case", STEP_LINEAR.cases)
+def test_step_linear_on_sm80(as_sm80, case):
+    contract.test_equals_oracle(STEP_LINEAR, case, "bfloat16")
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_every_float8_is_widened_exactly(dtype):
+    if gpus.common().capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    bits = np.arange(256, dtype=np.uint8)
+    weight = np.where(bits % 128 == 127, 0, bits).view(jnp.float8_e4m3fn).reshape(16, 16)  # but for the NaNs
+    operands = np.eye(16, dtype=dtype), weight, np.ones(16, np.float32), np.zeros(16, dtype)
+    result = widening_linear(*operands, implementation="kernel")
+    np.testing.assert_array_equal(np.float32(result), np.float32(weight).T)
 
 
 def in_one_pass(x, activation):

@@ -42,7 +42,7 @@ class Generator:
         devices: Sequence[jax.Device] | None = None,
     ) -> None:
         self.limits = model.limits
-        weights, structure = jax.tree.flatten(model.narrowed())
+        weights, structure = model.flattened()
         plan = Plan(structure, implementation)
         first_device = devices[0] if devices else _device_of(weights[0])
         self._sizes = sizes = Sizes(self.limits, first_device, sum(map(_bytes_on_a_device, weights)), budget)

@@ -31,6 +31,8 @@ class Replica:
 
     @functools.cached_property
     def weights(self) -> list[jax.Array]:
+        if self._device is None and all(isinstance(weight, jax.Array) for weight in self._original_weights):
+            return self._original_weights
         weights: list[jax.Array] = jax.device_put(self._original_weights, self._device)
         return weights
 

@@ -77,6 +77,8 @@ class Turn:
     copies: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # from, and to
     rows: list[Row] = dataclasses.field(default_factory=list)
     firsts: dict[_Entry, int] = dataclasses.field(default_factory=dict)  # the first row of each
+    width: int = 0  # of all the entries that it serves, also those whose prefill goes on
+    headroom: int = 0  # likewise
 
 
 class Scheduler:
@@ -109,6 +111,8 @@ class Scheduler:
             self._prefill(entry, turn)
             if entry.cached >= len(entry.to_prefill):
                 self._decode(entry, end, turn)
+            turn.width += entry.request.width
+            turn.headroom += entry.headroom
             served += 1
         return turn
 
@@ -141,23 +145,24 @@ class Scheduler:
                 del self._waiting[call]
 
     def _admit(self, turn: Turn) -> bool:
-        """Starts the request that is next, if there is room."""
+        """Starts the request that is next, if there is room. The turn has served all that are running."""
         if not (self._waiting and turn.prefill_allowance):
             return False
         call, queue = next(iter(self._waiting.items()))
         entry, request = queue[0], queue[0].request
-        if entry.unseen or request.width + sum(each.request.width for each in self._running) > self._rows:
+        if entry.unseen or request.width + turn.width > self._rows:
             return False
 
         to_prefill = request.tokens(request.progress.ids)[:-1]  # the last token is read by a step
-        table = self.pages.share_prefix(prefix_keys(to_prefill))
+        keys = list(prefix_keys(to_prefill))
+        table = self.pages.share_prefix(keys)
         needed = pages_for(min(len(to_prefill) + turn.steps, request.most_cached)) - len(table)
-        if self._running and needed + sum(each.headroom for each in [*self._running, entry]) > self.pages.available:
+        if self._running and needed + turn.headroom + entry.headroom > self.pages.available:
             self.pages.release(table)
             return False
 
         entry.tables, entry.cached = [table], len(table) * PAGE_SIZE
-        entry.to_prefill, entry.keys = to_prefill, list(prefix_keys(to_prefill))
+        entry.to_prefill, entry.keys = to_prefill, keys
         entry.beams = Beams(request) if request.width > 1 else None
         self._running.append(queue.popleft())
         self._waiting.move_to_end(call)

@@ -1,5 +1,6 @@
 """A linear layer, a residual sum and the norm after it, as one kernel."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax_ops._core import Chainable, Implementation, Op, Problem
 from jax_ops.ops.add_norm import bert_add_norm
 from jax_ops.ops.linear.backward import linear_add_norm_backward
 from jax_ops.ops.linear.forward import bert_linear_residual, linear
-from jax_ops.ops.linear.limits import dot_is_faster, norm_unsupported, separate_norm_is_faster
+from jax_ops.ops.linear.limits import norm_unsupported, separate_norm_is_faster
 from jax_ops.ops.linear.reference import unrounded_sums
 from jax_ops.ops.linear.step import step_linear
 from jax_ops.ops.norm import NormKind, norm_of_kind, normalize
@@ -29,7 +30,9 @@ def _op(name: str, rest_of_signature: str, reference: Callable[..., Any], unfuse
 
 
 def _steps_are_faster(problem: Problem, platform: str) -> bool:
-    return separate_norm_is_faster(problem, platform) or dot_is_faster(problem, platform)
+    # As StreamingIsFaster in ffi/gemm/linear_sm90.cu has it
+    streams = platform == "cuda" and math.prod(problem["..."]) <= 256 and problem["n"] * problem["k"] > 1 << 21
+    return streams or separate_norm_is_faster(problem, platform)
 
 
 # ---- After a post-norm block's halves, only the norm goes on

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jax_ops._core import Implementation, Op, Problem
 from jax_ops.ops.add_norm import add_norm_gradients
-from jax_ops.ops.linear.limits import dot_is_faster, gemm_unsupported
+from jax_ops.ops.linear.limits import gemm_unsupported
 from jax_ops.ops.linear.reference import ACTIVATIONS, matmul_precision
 from jax_ops.ops.norm import column_sums_workspace
 
@@ -59,8 +59,9 @@ def _gemm_unsupported(problem: Problem, platform: str) -> str | None:
 
 
 def _dot_is_faster(problem: Problem, platform: str) -> bool:
-    """Backward there are only large tiles, which a few rows cannot spread over the GPU."""
-    return math.prod(problem["..."]) * problem["k"] < 1 << 21 or dot_is_faster(problem, platform)
+    """Backward there are only large tiles, which a few rows cannot spread. They are tuned for weights that fit L2."""
+    outgrows_cache = platform == "cuda" and problem["n"] * problem["k"] > 8 << 20
+    return math.prod(problem["..."]) * problem["k"] < 1 << 21 or outgrows_cache
 
 
 def _sums_by_slab(problem: Problem, platform: str) -> int:

@@ -1,4 +1,4 @@
-"""Linear layers with a fused epilogue: our own GEMM where it wins, and XLA's dot elsewhere."""
+"""Linear layers with a fused epilogue: our own GEMM where it can, and XLA's dot elsewhere."""
 
 import functools
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_ops._core import Chainable, Implementation, Op, Problem, twin
 from jax_ops.ops.linear.backward import linear_backward, linear_residual_backward
-from jax_ops.ops.linear.limits import dot_is_faster, gemm_unsupported
+from jax_ops.ops.linear.limits import gemm_unsupported
 from jax_ops.ops.linear.reference import ACTIVATIONS, matmul_precision, sums_per_output, unrounded_sums
 
 
@@ -63,7 +63,6 @@ _gemm = functools.partial(
     Op,
     independent=["..."],
     unsupported=gemm_unsupported,
-    prefer_reference=dot_is_faster,
     chainable=Chainable(awaited=["input"]),
 )
 

@@ -9,6 +9,7 @@ from jax_ops._core.gpus import HOPPER
 
 _WIDEST_NORM = 8 * 192  # a cluster of the largest tiles
 _FEWEST_NORM_ROWS = 192
+_WIDEST_LONE_ROW = 4096  # kWidestLoneRow in ffi/gemm/step_linear.h
 
 
 def hopper_unsupported(problem: Problem, what: str) -> str | None:
@@ -29,11 +30,6 @@ def gemm_unsupported(problem: Problem, platform: str, multiple: int = 8) -> str 
     return None
 
 
-def dot_is_faster(problem: Problem, platform: str) -> bool:
-    """The CUDA GEMM reads the weights again for each band of rows, so they must fit the L2 cache."""
-    return platform == "cuda" and problem["n"] * problem["k"] > 8 << 20
-
-
 def norm_unsupported(problem: Problem, platform: str, multiple: int = 8) -> str | None:
     if platform == "cuda" and problem["n"] > _WIDEST_NORM:
         return f"the CUDA GEMM normalises rows of up to {_WIDEST_NORM}, got {problem['n']}"
@@ -43,3 +39,8 @@ def norm_unsupported(problem: Problem, platform: str, multiple: int = 8) -> str 
 def separate_norm_is_faster(problem: Problem, platform: str) -> bool:
     """One cluster computes a whole row for its norm, so a few rows would leave most of the GPU idle."""
     return platform == "cuda" and math.prod(problem["..."]) < _FEWEST_NORM_ROWS
+
+
+def is_lone_row(problem: Problem) -> bool:
+    """Whether Hopper's kernel for few rows can normalise its input."""
+    return math.prod(problem["..."]) == 1 and problem["k"] <= _WIDEST_LONE_ROW

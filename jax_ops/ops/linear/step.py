@@ -6,11 +6,13 @@ import jax
 import numpy as np
 
 from jax_ops._core import Chainable, Implementation, Op, Problem
+from jax_ops._core.gpus import HOPPER
 from jax_ops.ops.linear.forward import bert_linear_residual, linear_for
+from jax_ops.ops.linear.limits import is_lone_row
 from jax_ops.ops.linear.reference import ACTIVATIONS, sums_per_output, unrounded_sums
 from jax_ops.ops.norm import NormKind, norm_of_kind, normalize
 
-_TILE_ROWS = 16  # the CUDA kernel reads the weight again, from L2, for each tile of rows
+_TILE_ROWS = 16  # the kernel for sm_80 reads the weight again, from L2, for each tile of rows
 MOST_STEP_ROWS = 64
 _MOST_REREAD_ELEMENTS = 1 << 23
 
@@ -51,6 +53,7 @@ def _project_in_steps(
         return bert_linear_residual(input, weight, bias, residual)
     if norm is not None:
         input = norm_of_kind(norm, input, norm_weight, norm_bias, epsilon)
+        return step_linear(input, weight, bias, activation=activation)
     return linear_for("step_linear", input, weight, bias, activation=activation)
 
 
@@ -75,8 +78,12 @@ def _steps_are_faster(problem: Problem, platform: str) -> bool:
     rows = math.prod(problem["..."])
     if platform != "cuda":  # where launches cost nothing
         return rows > _TILE_ROWS
+    if problem.gpu and problem.gpu.capability == HOPPER:
+        if problem["norm"] is not None:
+            return not is_lone_row(problem)
+        return rows > MOST_STEP_ROWS  # `linear` chooses between this kernel and the GEMM
     rereads = (rows - 1) // _TILE_ROWS
-    if rereads > 1 and problem["norm"] is None and problem["w"] > problem["k"]:  # the GEMM has tiles enough for those
+    if rereads > 1 and problem["norm"] is None and problem["w"] > problem["k"]:  # XLA's dot has tiles enough for those
         return True
     return rows > MOST_STEP_ROWS or rereads * problem["w"] * problem["k"] > _MOST_REREAD_ELEMENTS
 
@@ -91,7 +98,7 @@ _STEP_LINEAR = Op(
     unfused=_project_in_steps,
     unsupported=_unsupported,
     prefer_reference=_steps_are_faster,
-    chainable=Chainable(awaited=["input", "residual"], overwrites="residual", prefetches="weight"),
+    chainable=Chainable(awaited=["input", "residual"], overwrites="residual"),
 )
 
 

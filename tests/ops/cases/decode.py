@@ -251,6 +251,13 @@ SPECS = [
             "more tiles than fit": layer(64, 16, 3301, "layer", "relu"),
             "short rows": layer(20, 392, 33, residual=True),
             "layer norm without a bias": layer(3, 40, 21, "layer", "geglu", bias=False, shift=3),
+            "one row, the widest that is normalised": layer(1, 4096, 70, "rms", "swiglu", bias=False),
+            "one row, not in whole steps": layer(1, 1000, 33, "layer", shift=3),
+            "one row, wider still": layer(1, 4104, 8, "rms"),
+            "uneven splits": layer(16, 1736, 132, residual=True),
+            "gated splits": layer(33, 584, 67, activation="geglu"),
+            "two tiles of rows": layer(129, 712, 60, residual=True),
+            "no splits, and the ring goes round": layer(32, 1544, 6401),
             "gated without a norm": layer(17, 64, 9, activation="swiglu"),
         },
         wrong_types={

@@ -6,6 +6,7 @@ import numpy as np
 from jax_ops._core import gpus
 from jax_ops.ops import float8
 from jax_ops.ops.attention.packed import varlen_attention_qkv_to_float8
+from jax_ops.ops.linear.widening import widening_linear
 from tests.ops.cases import attention
 from tests.ops.cases.linear import ACTIVATIONS
 from tests.ops.cases.norm import layer_norm, rms_norm
@@ -68,6 +69,30 @@ def merged(*rows, n, k, form, wide=False):
     return case
 
 
+def widen(x, weight, scale, bias, norm, activation, out_scale, residual):
+    if norm != "none":
+        x = (layer_norm(x, 1, None, 1e-5) if norm == "layer" else rms_norm(x, 1, 1e-5)) * 448 / np.sqrt(x.shape[-1])
+    sums = project(x, weight, scale, bias)
+    return (sums if activation == "none" else ACTIVATIONS[activation](sums) * out_scale) + (
+        0 if residual is None else residual
+    )
+
+
+def widened(rows, n, k, norm="none", activation="none", residual=False):
+    def case(d):
+        columns = n // 2 if "glu" in activation else n
+        return Args(
+            d.floats(rows, k, scale=40, shift=20),
+            *operands(d, [0], n, k)[1:],
+            norm=norm,
+            activation=activation,
+            out_scale=None if activation == "none" else np.float32(d.rng.uniform(2, 8, columns)),
+            residual=d.floats(rows, columns) if residual else None,
+        )
+
+    return case
+
+
 def on_hopper(platform, arrays):
     is_16_bit = any(x.itemsize == 2 for x in arrays)
     return platform == "cuda" and gpus.common().capability == 90 and is_16_bit and arrays[0].shape[-1] % 16 == 0
@@ -97,6 +122,19 @@ SPECS = [
             "relu": activated(129, n=208, k=16, activation="relu"),
             "gated": activated(5, n=32, k=16, activation="geglu"),
             "gated, many rows": activated(4300, n=608, k=272, activation="swiglu"),
+        },
+    ),
+    spec(
+        widening_linear,
+        widen,
+        tolerance=5e-6,
+        cases={
+            "gelu": widened(5, n=36, k=48, activation="gelu"),
+            "one row, gated": widened(1, n=264, k=4096, norm="rms", activation="swiglu"),
+            "one row, layer norm": widened(1, n=132, k=1040, norm="layer"),
+            "uneven splits": widened(17, n=260, k=3472, residual=True),
+            "no splits, and the ring goes round": widened(64, n=12804, k=912),
+            "three tiles of rows": widened(257, n=136, k=656, activation="geglu"),
         },
     ),
     spec(
