@@ -31,8 +31,8 @@ FAMILIES = {
 # {ops: where their `prefer_reference` holds}
 DEFAULTS_TO_XLA = {
     "linear bert_linear_residual nested_linear nested_matmul nested_addmm": (
-        "On a GPU, with weights too large for its L2 cache. Our GEMM also needs Hopper, a 16-bit type, and `n` a"
-        " multiple of 8, or of 16 with a gate, and `k` of 8."
+        "On a GPU, where our GEMM cannot run. It needs Hopper, a 16-bit type, and `n` a multiple of 8, or of 16 with a"
+        " gate, and `k` of 8."
     ),
     "bert_unpack_start_end_logits nested_add nested_to_mask gpt_embedding gpt_soft_prompt_embedding"
     " last_token_hidden_state tile_gpt_inputs update_padding_count": "On a GPU, where XLA fuses the twin.",

@@ -21,4 +21,17 @@ JAX_OPS_HANDLER(prepare_heads) {
                            call.integer("keys"), call.real("epsilon")});
 }
 
+JAX_OPS_HANDLER(cache_heads) {
+  const auto [qkv, old_keys, old_values, slots, rotation] = call.operands<5>();
+  const auto [queries, key_pages, value_pages] = call.results<3>();
+  Run(device, PrepareHeads{.qkv = qkv,
+                           .out = queries,
+                           .rotation = rotation,
+                           .queries = queries.dim(1),
+                           .keys = key_pages.dim(2),
+                           .slots = slots,
+                           .key_pages = key_pages,
+                           .value_pages = value_pages});
+}
+
 }  // namespace jax_ops

@@ -14,7 +14,7 @@ constexpr int kThreads = 128, kHeads = 4, kPack = 8;
 template <class T>
 struct Params {
   const T* x;
-  T* out;
+  HeadTargets<T> targets;
   Weights<T> query_weight, key_weight;
   const float* rotation;
   int64_t tokens;
@@ -38,6 +38,7 @@ __global__ void __launch_bounds__(kThreads) Prepare(Params<T> p) {
     Load(cosines, p.rotation + token * p.size + column);
     Load(sines, p.rotation + token * p.size + half + column);
   }
+  const int slot = heads > 0 ? p.targets.Slot(token) : -1;
   AwaitPredecessor();
   Pack<T, kPack> loaded[kHeads][2] = {};
 #pragma unroll
@@ -55,7 +56,8 @@ __global__ void __launch_bounds__(kThreads) Prepare(Params<T> p) {
     }
     for (int bit = 0; (p.query_weight || p.key_weight) && bit < p.lane_bits; ++bit)
       squares += __shfl_xor_sync(~0u, squares, 1 << bit);
-    if (head >= heads) continue;
+    T* target = head < heads ? p.targets.Of(token, slot, first_head + head) : nullptr;
+    if (!target) continue;
 
     const bool is_prepared = first_head + head < p.prepared;
     if (const auto weight = first_head + head < p.queries ? p.query_weight : p.key_weight;
@@ -77,8 +79,8 @@ __global__ void __launch_bounds__(kThreads) Prepare(Params<T> p) {
         values[1][i] = second * cosines[i] + first * sines[i];
       }
     }
-    Store(p.out + at + head * p.size, values[0]);
-    Store(p.out + at + head * p.size + half, values[1]);
+    Store(target + column, values[0]);
+    Store(target + column + half, values[1]);
   }
 }
 
@@ -91,7 +93,7 @@ void Run(const Cuda& cuda, const PrepareHeads& op) {
   const int lane_bits = std::bit_width<unsigned>(size / (2 * kPack) - 1);
   DispatchFloat(op.qkv, [&]<class T> {
     const Params<T> p{.x = op.qkv.as<T>(),
-                      .out = op.out.as<T>(),
+                      .targets = HeadTargets<T>(op),
                       .query_weight = Weights<T>(op.query_weight),
                       .key_weight = Weights<T>(op.key_weight),
                       .rotation = op.rotation.as<float>(),

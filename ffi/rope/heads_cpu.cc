@@ -23,16 +23,20 @@ void PrepareHead(const T* x, T* out, int64_t size, Weights<T> weight, const floa
 void Run(const Cpu& cpu, const PrepareHeads& op) {
   const int64_t heads = op.qkv.dim(1), size = op.qkv.dim(2), prepared = op.queries + op.keys;
   DispatchFloat(op.qkv, [&]<class T> {
+    const HeadTargets<T> targets(op);
     cpu.ParallelFor(op.qkv.dim(0), Cpu::Grain(heads * size), [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {
         const T* x = op.qkv.as<T>() + token * heads * size;
-        T* out = op.out.as<T>() + token * heads * size;
         const float* rotation = op.rotation ? op.rotation.as<float>() + token * size : nullptr;
-        for (int64_t head = 0; head < prepared; ++head) {
+        for (int64_t head = 0; head < heads; ++head, x += size) {
+          T* target = targets.Of(token, targets.Slot(token), head);
           const Weights<T> weight(head < op.queries ? op.query_weight : op.key_weight);
-          PrepareHead(x + head * size, out + head * size, size, weight, rotation, op.epsilon);
+          if (target && head < prepared) {
+            PrepareHead(x, target, size, weight, rotation, op.epsilon);
+          } else if (target && target != x) {
+            std::copy_n(x, size, target);
+          }
         }
-        if (x != out) std::copy(x + prepared * size, x + heads * size, out + prepared * size);
       }
     });
   });

@@ -12,8 +12,8 @@ from jax_ops.models.rope import Rope
 from jax_ops.models.spec import Config, Spec
 from jax_ops.ops.attention import varlen_attention, varlen_attention_qkv
 from jax_ops.ops.attention.alibi import alibi_slopes
-from jax_ops.ops.attention.cache import paged_append
 from jax_ops.ops.attention.decode import step_attention
+from jax_ops.ops.attention.heads import cache_heads
 from jax_ops.ops.attention.packed import varlen_attention_qkv_to_float8
 
 
@@ -134,14 +134,10 @@ class Prefill:
         implementation: Implementation,
     ) -> tuple[jax.Array, Cache]:
         assert cache is not None
-        chunk, page_size = self.chunk, cache.keys.shape[1]
-        q, k, v = jnp.split(qkv, [spec.num_heads, spec.num_heads + spec.num_kv_heads], axis=1)
-        # Each token is appended as a row of its own, whose table has one page.
-        tables, places = chunk.slots[:, None] // page_size, jnp.where(chunk.slots < 0, -1, chunk.slots % page_size)
-        cache = Cache(
-            paged_append(cache.keys, k, tables, places, implementation=implementation),
-            paged_append(cache.values, v, tables, places, implementation=implementation),
-        )
+        chunk = self.chunk
+        how = None if implementation == "kernel" else implementation  # as in `Fusion.heads`
+        q, *pages = cache_heads(qkv, *cache, chunk.slots, self.positions.rotation(spec), implementation=how)
+        cache = Cache(*pages)
         keys, values = (jnp.take(jax.lax.collapse(pages, 0, 2), chunk.key_slots, 0, mode="clip") for pages in cache)
         context = varlen_attention(
             q,
@@ -156,8 +152,8 @@ class Prefill:
         )
         return context, cache
 
-    def rotation(self, spec: Spec) -> jax.Array | None:
-        return self.positions.rotation(spec)
+    def rotation(self, spec: Spec) -> None:
+        """They are turned on their way to the cache."""
 
 
 @jax.tree_util.register_dataclass

@@ -40,10 +40,11 @@ RAGGED_MEAN_TOLERANCE = sized(0.15, 0.5)
 def rows() -> Iterator[Row]:
     # JAX's allocator grows by doubling, so a worker holds a power of two, and its CUDA context.
     for case, batch in STEP_BATCHES.items():
-        yield Row(f"{case}/jax_ops", _greedy_step, LLAMA_1B, batch, gibibytes=9)
-    yield Row("llama/1b/batch128/jax_ops-top_p", _top_p_step, LLAMA_1B, STEP_BATCHES["llama/1b/batch128"], gibibytes=9)
+        yield Row(f"{case}/jax_ops", _greedy_step, LLAMA_1B, batch, gibibytes=9 if batch < 128 else 13)
+    yield Row("llama/1b/batch128/jax_ops-top_p", _top_p_step, LLAMA_1B, STEP_BATCHES["llama/1b/batch128"], gibibytes=13)
     yield Row("llama/1b/prefill/jax_ops", _prefill, LLAMA_1B, gibibytes=9)
-    yield Row("llama/1b/ragged/jax_ops", _ragged_job, RAGGED_SHAPE, gibibytes=17)
+    yield Row("llama/1b/prefill/jax_ops-float8", _prefill, LLAMA_1B, float8=True, gibibytes=9)
+    yield Row("llama/1b/ragged/jax_ops", _ragged_job, RAGGED_SHAPE, gibibytes=37)
     yield Row("llama/8b/batch1/jax_ops", _greedy_step, LLAMA_8B, 1, gibibytes=33)
     yield Row("llama/8b/batch1/jax_ops-float8", _greedy_step, LLAMA_8B, 1, float8=True, gibibytes=17)
 
@@ -102,11 +103,11 @@ def _top_p_step(shape: Shape, batch: int) -> Timer:
     return step_timer(generate, FEW_NEW_TOKENS, MANY_NEW_TOKENS, {})
 
 
-def _prefill(shape: Shape) -> Timer:
+def _prefill(shape: Shape, float8: bool = False) -> Timer:
     """A whole call for one new token."""
-    model, prompts = _random_llama(shape, False), _prompts(shape, [PREFILL_PROMPT_TOKENS] * PREFILL_PROMPTS)
+    model, prompts = _random_llama(shape, float8), _prompts(shape, [PREFILL_PROMPT_TOKENS] * PREFILL_PROMPTS)
     generate = functools.partial(model.generate, prompts, 1, eos_ids=())
-    facts = check_greedy_ids(model, prompts[-1], generate()[-1], TOLERANCE)
+    facts = check_greedy_ids(model, prompts[-1], generate()[-1], FLOAT8_TOLERANCE if float8 else TOLERANCE)
     return Timer(lambda: repeat(lambda: len(generate())), facts=facts)
 
 

@@ -15,9 +15,9 @@ def pages_for(tokens: int) -> int:
 
 def prefix_keys(ids: Ids) -> Iterator[bytes]:
     """For each full page of `ids`, a name for all the ids up to its end."""
-    digest = hashlib.blake2b(digest_size=16)
-    for end in range(PAGE_SIZE, len(ids) + 1, PAGE_SIZE):
-        digest.update(ids[end - PAGE_SIZE : end].tobytes())
+    digest, data, page_bytes = hashlib.blake2b(digest_size=16), ids.tobytes(), PAGE_SIZE * ids.itemsize
+    for end in range(page_bytes, len(data) + 1, page_bytes):
+        digest.update(data[end - page_bytes : end])
         yield digest.digest()
 
 

@@ -29,7 +29,7 @@ class Pace(NamedTuple):
 
 
 _CPU_PACE = Pace(1, {4: (1, 4), 16: (4, 16), 64: (4, 16, 64)}, 256, (32, 256), 2048)
-_GPU_PACE = Pace(8, {4: (1, 4), 32: (16, 32), 256: (32, 64, 128, 256)}, 16384, (128, 512, 2048, 8192), 16384)
+_GPU_PACE = Pace(8, {4: (1, 4), 32: (16, 32), 512: (32, 64, 128, 256, 512)}, 16384, (128, 512, 2048, 8192), 16384)
 # Without our kernels, the memory of attention is rows x tokens x capacity.
 _PADDING_GPU_PACE = Pace(8, {4: (1, 4), 32: (16, 32)}, 2048, (256,), 0)
 

@@ -23,6 +23,7 @@ from jax_ops.ops.attention.variant import (
 )
 
 _SHORTEST_SPLIT = 256  # kShortestSplit in ffi/attention/decode.cu
+_MANY_PAIRS, _SHORTEST_SPLIT_OF_MANY = 1024, 1024  # so many fill the GPU, and splits only even out the long rows
 _MOST_SPLITS = 64
 _MOST_BLOCKS = 8192  # beyond this, more splits only add blocks with nothing to do
 _LARGEST_CUDA_HEAD = 512  # its sums must fit in shared memory
@@ -63,7 +64,8 @@ def _split_records_bytes(problem: Problem, platform: str, capacity: int) -> int:
     """A float32 record for each head and split. The kernel makes as many splits as there is room for."""
     pairs = max(1, problem["B"] * problem["G"])
     keys = min(capacity, problem["left"] + 1)
-    splits = min(-(-keys // _SHORTEST_SPLIT), _MOST_SPLITS, _MOST_BLOCKS // pairs)
+    shortest = _SHORTEST_SPLIT if pairs < _MANY_PAIRS else _SHORTEST_SPLIT_OF_MANY
+    splits = min(-(-keys // shortest), _MOST_SPLITS, _MOST_BLOCKS // pairs)
     return 4 * problem["B"] * problem["H"] * splits * (problem["D"] + 2) if platform == "cuda" and splits > 1 else 0
 
 

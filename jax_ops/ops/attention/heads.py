@@ -1,4 +1,4 @@
-"""What stands between a block's projection and its attention: the norms of the heads, and RoPE."""
+"""What stands between a block's projection and its attention: the norms of the heads, RoPE, and a prefill's cache."""
 
 import jax
 import jax.numpy as jnp
@@ -79,3 +79,47 @@ def prepare_heads(
     """
     sizes = {"queries": queries, "keys": keys, "epsilon": float(epsilon)}
     return _PREPARE_HEADS(qkv, query_weight, key_weight, rotation, **sizes, implementation=implementation)
+
+
+def _cached_heads(
+    qkv: jax.Array, k_pages: jax.Array, v_pages: jax.Array, slots: jax.Array, rotation: jax.Array | None, *, H: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    count, page_size, keys, _ = k_pages.shape
+    turned = prepared_heads(qkv, None, None, rotation, queries=H, keys=keys, epsilon=0)
+    q, k, v = jnp.split(turned, [H, H + keys], axis=1)
+    places = jnp.where(slots < 0, count, slots // page_size), slots % page_size
+    return q, k_pages.at[places].set(k, mode="drop"), v_pages.at[places].set(v, mode="drop")
+
+
+_CACHE_HEADS = Op(
+    "cache_heads",
+    "qkv: Float[T H+2*G D], k_pages: Float[N P G D], v_pages: Float[N P G D], slots: Index[T], rotation: F32[T 2 D//2]?"
+    " -> Float[T H D], keys: Float[N P G D], values: Float[N P G D]",
+    _cached_heads,
+    aliases={"k_pages": 1, "v_pages": 2},
+    unsupported=_unsupported,
+    chainable=Chainable(awaited=["qkv"]),
+)
+
+
+def cache_heads(
+    qkv: jax.Array,
+    k_pages: jax.Array,
+    v_pages: jax.Array,
+    slots: jax.Array,
+    rotation: jax.Array | None,
+    *,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """RoPE, in the one pass that takes a prefill's queries out of `qkv[T, H + 2G, D]` and caches the rest.
+
+    Args:
+        k_pages, v_pages: `[N, P, G, D]`.
+        slots: `[T]`, each token's place among the `N * P`. One outside of them is not cached.
+        rotation: As for `prepare_heads`.
+
+    Returns:
+        The queries `[T, H, D]`, and the new pages.
+    """
+    heads = qkv.shape[1] - 2 * k_pages.shape[2]
+    return _CACHE_HEADS(qkv, k_pages, v_pages, slots, rotation, H=heads, implementation=implementation)

@@ -160,11 +160,8 @@ def test_the_next_turn_is_under_way_before_the_host_waits(monkeypatch):
     assert order[:5] == ["decode", "decode", "record", "decode", "record"]
 
 
-@pytest.mark.parametrize(
-    "dtype, handler",
-    [("float32", "step_attention"), pytest.param("bfloat16", "chain", marks=pytest.mark.gpu)],
-)
-@pytest.mark.parametrize("name", ["prefill", "decode"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name, handler", [("prefill", "cache_heads"), ("decode", "step_attention")])
 def test_the_programs_run_our_kernels_and_copy_no_cache(gpu_pace, name, dtype, handler, monkeypatch):
     program, calls = getattr(programs, name), spy(monkeypatch, programs, name)
     Llama.from_pretrained(FOLDER / "llama", dtype=dtype).generate(column("llama", "ids"), NEW_TOKENS)
@@ -174,7 +171,7 @@ def test_the_programs_run_our_kernels_and_copy_no_cache(gpu_pace, name, dtype, h
     shape = ",".join(map(str, shapes[1][0].keys.shape))
     makers = set(re.findall(rf"= \w+\[{shape}\]\S* ([\w-]+)\(", text))
     assert "parameter" in makers and makers <= {"parameter", "get-tuple-element", "custom-call", "bitcast"}
-    assert f'custom_call_target="jax_ops_{handler if name == "decode" else "paged_append"}' in text
+    assert f'custom_call_target="jax_ops_{"chain" if dtype == "bfloat16" else handler}' in text
 
 
 def test_lengths_and_the_values_of_options_compile_nothing():

@@ -1,6 +1,6 @@
 import numpy as np
 
-from jax_ops.ops.attention.heads import prepare_heads
+from jax_ops.ops.attention.heads import cache_heads, prepare_heads
 from tests.ops.cases.norm import rms_norm
 from tests.ops.spec import Args, Spec
 
@@ -27,11 +27,37 @@ def heads(tokens, queries, keys, values, size, norms=True, turns=True, weights=N
     return case
 
 
+def cache_oracle(qkv, k_pages, v_pages, slots, rotation):
+    count, page_size, keys, size = k_pages.shape
+    queries, is_cached = qkv.shape[1] - 2 * keys, (slots >= 0) & (slots < count * page_size)
+    turned = oracle(qkv, None, None, rotation, queries=queries, keys=keys, epsilon=0)
+    q, *new = np.split(turned, [queries, queries + keys], axis=1)
+    pools = k_pages.copy(), v_pages.copy()
+    for pages, rows in zip(pools, new, strict=True):
+        pages.reshape(-1, keys, size)[slots[is_cached]] = rows[is_cached]
+    return q, *pools
+
+
+def cached(tokens, queries, keys, size, page_size, turns=True):
+    def case(d):
+        count = tokens // page_size + 2
+        slots = np.int32([*d.rng.permutation(count * page_size)[:tokens], -1, count * page_size, -(2**31), 2**31 - 1])
+        rotation = d.rng.uniform(-1, 1, (len(slots), 2, size // 2)).astype(np.float32) if turns else None
+        pages = d.floats(2, count, page_size, keys, size)
+        return Args(d.floats(len(slots), queries + 2 * keys, size), *pages, slots, rotation)
+
+    return case
+
+
+def has_kernel(platform, arrays):
+    return platform == "cpu" or arrays[0].shape[-1] % 16 == 0
+
+
 SPECS = [
     Spec(
         prepare_heads,
         oracle,
-        has_kernel=lambda platform, arrays: platform == "cpu" or arrays[0].shape[-1] % 16 == 0,
+        has_kernel=has_kernel,
         cases={
             "both": heads(5, 2, 1, 1, 16),
             "turned": heads(129, 3, 3, 3, 64, norms=False),
@@ -39,5 +65,16 @@ SPECS = [
             "keys alone": heads(7, 0, 3, 0, 512),
             "odd sizes": heads(3, 1, 1, 1, 6),
         },
-    )
+    ),
+    Spec(
+        cache_heads,
+        cache_oracle,
+        has_kernel=has_kernel,
+        cases={
+            "grouped": cached(5, 2, 1, 16, 4),
+            "threads that span queries, keys and values": cached(129, 3, 3, 64, 16),
+            "not turned": cached(33, 6, 2, 96, 7, turns=False),
+            "odd sizes": cached(3, 1, 1, 6, 1),
+        },
+    ),
 ]
