@@ -20,6 +20,7 @@ from jax_ops.ops.linear.add_norm import linear_add_and_norm
 from jax_ops.ops.linear.post_norm import FEED_FORWARD_ADD_NORM, LINEAR_AND_INPUT, LINEAR_DROPOUT_ADD_NORM
 from jax_ops.ops.linear.reference import ACTIVATIONS
 from jax_ops.ops.linear.step import MOST_STEP_ROWS, step_linear
+from jax_ops.ops.norm import norm_and_sum
 
 Part = Callable[[jax.Array], jax.Array]
 
@@ -127,9 +128,11 @@ class Fusion:
         """`then` is the norm that will read the sum. For a few rows, the product after that norm applies it."""
         if self.shard_axis is not None:
             product = jax.lax.psum(self.norm_linear(None, x, linear), self.shard_axis)
-            return Stream(residual + self.norm(norm, product))
-        if not is_own_linear(linear) or norm is not None or dropout.drops:
+            return self._add_norm(self.norm(norm, product), residual, then)
+        if not is_own_linear(linear) or dropout.drops:
             return Stream(residual + dropout(self.norm(norm, self.norm_linear(None, x, linear))))
+        if norm is not None:
+            return self._add_norm(self.norm(norm, self.norm_linear(None, x, linear)), residual, then)
         weight, bias = linear.operands(x.dtype)
         if is_own_norm(then) and self.implementation != "kernel" and len(x) > MOST_STEP_ROWS:
             operands = x, weight, bias, residual, *then.wide_operands(x.dtype), then.spec.epsilon, then.spec.kind
@@ -162,6 +165,14 @@ class Fusion:
         return self._ending_in_norm(
             functools.partial(FEED_FORWARD_ADD_NORM, activation=activation), dropout, ln, x, *weights
         )
+
+    def _add_norm(self, x: jax.Array, residual: jax.Array, norm: Part | None) -> Stream:
+        """A sum by XLA would end a chain."""
+        if not is_own_norm(norm):
+            return Stream(residual + x)
+        operands = x, residual, *norm.wide_operands(x.dtype), norm.spec.epsilon
+        normed, total = norm_and_sum(norm.spec.kind, *operands, self.implementation)
+        return Stream(total, normed)
 
     def _joins(self, linear: Part) -> TypeGuard[Linear]:
         """A joined op picks its kernels by the shapes, so whoever insists on kernels gets the single ones."""

@@ -16,7 +16,8 @@ from jax_ops.models.block import Block
 from jax_ops.models.float8_block import Float8Block, Float8Linear
 from jax_ops.models.fusion import Fusion, Stream
 from jax_ops.models.parts import Norm
-from jax_ops.ops.linear.widening import widening_linear
+from jax_ops.ops.linear.widening import norm_weight, widening_linear
+from jax_ops.ops.norm import norm_and_sum
 
 
 def for_predicting(blocks: Sequence[Block]) -> list[Block]:
@@ -42,29 +43,30 @@ class WideningBlock:
         dropout_key: None,
         implementation: Implementation,
     ) -> tuple[Stream, Cache | None]:
-        block, spec, x = self.block, self.block.spec, stream.x
-        qkv = self._norm_linear(x, block.qkv, implementation)
+        block, spec = self.block, self.block.spec
+        qkv = self._norm_linear(stream, block.qkv, implementation)
         qkv = Fusion(implementation).heads(spec, block.query_norm, block.key_norm, attention.rotation(spec), qkv)
         context, cache = attention(spec, qkv, cache, None, implementation)
         context = jax.lax.collapse(context, 1)
-        x = self._linear_norm_add(context, block.attention_out, block.attention_out_norm, x, implementation)
-        inner = self._norm_linear(x, block.up, implementation, spec.activation, block.inner_scale[...])
-        return Stream(self._linear_norm_add(inner, block.down, block.down_norm, x, implementation)), cache
+        stream = self._linear_norm_add(context, block.attention_out, block.attention_out_norm, stream.x, implementation)
+        inner = self._norm_linear(stream, block.up, implementation, spec.activation, block.inner_scale[...])
+        return self._linear_norm_add(inner, block.down, block.down_norm, stream.x, implementation), cache
 
     def _norm_linear(
         self,
-        x: jax.Array,
+        stream: Stream,
         linear: Float8Linear,
         implementation: Implementation,
         activation: str = "none",
         out_scale: jax.Array | None = None,
     ) -> jax.Array:
+        norm = self.block.spec.norm
         # The norm may be a kernel of its own, for which whoever insists on kernels must not be refused.
         return widening_linear(
-            x,
-            *linear.operands(x.dtype),
-            norm=self.block.spec.norm.kind,
-            epsilon=self.block.spec.norm.epsilon,
+            stream.x if stream.normed is None else stream.normed,
+            *linear.operands(stream.x.dtype),
+            norm=norm.kind if stream.normed is None else "none",
+            epsilon=norm.epsilon,
             activation=activation,
             out_scale=out_scale,
             implementation=None if implementation == "kernel" else implementation,
@@ -72,11 +74,15 @@ class WideningBlock:
 
     def _linear_norm_add(
         self, x: jax.Array, linear: Float8Linear, norm: Norm | None, residual: jax.Array, implementation: Implementation
-    ) -> jax.Array:
-        operands, shard_axis = linear.operands(x.dtype), self.block.spec.shard_axis
-        if norm is None and shard_axis is None:
-            return widening_linear(x, *operands, residual=residual, implementation=implementation)
+    ) -> Stream:
+        operands, spec = linear.operands(x.dtype), self.block.spec
+        if norm is None and spec.shard_axis is None:
+            return Stream(widening_linear(x, *operands, residual=residual, implementation=implementation))
         product = widening_linear(x, *operands, implementation=implementation)
-        if shard_axis is not None:
-            product = jax.lax.psum(product, shard_axis)
-        return residual + Fusion(implementation).norm(norm, product)
+        if spec.shard_axis is not None:
+            product = jax.lax.psum(product, spec.shard_axis)
+        terms = Fusion(implementation).norm(norm, product), residual
+        normed, total = norm_and_sum(
+            spec.norm.kind, *terms, norm_weight(residual), None, spec.norm.epsilon, implementation
+        )
+        return Stream(total, normed)

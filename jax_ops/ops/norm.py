@@ -133,6 +133,19 @@ def norm_of_kind(
     return layer_norm(input, weight, bias, epsilon, implementation=implementation)
 
 
+def norm_and_sum(
+    kind: NormKind,
+    input: jax.Array,
+    residual: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    epsilon: float,
+    implementation: Implementation = None,
+) -> NormAndSum:
+    normed, total = _apply(kind, input, residual, weight, bias, epsilon, implementation)
+    return normed, total
+
+
 @overload
 def layer_norm(
     input: jax.Array,

@@ -10,9 +10,10 @@ from flax import nnx
 from jax_ops import Ragged, models
 from jax_ops._core import gpus
 from tests.core.test_gpus import H100, HOSTS, install, needs_cuda_build  # noqa: F401
-from tests.fixtures.family_cases import CASES, FAMILIES, widened
+from tests.fixtures.family_cases import CASES, FAMILIES, heads_of, widened
 
 NAMES = [*FAMILIES, "qwen3-windows", "gemma3_text-bidirectional"]
+DECODERS = [name for name in FAMILIES if "causal" in heads_of(name)]
 TOKENS, LENGTH = 4096, 2000  # no activation of so many tokens is as large as one head's scores
 
 
@@ -51,6 +52,15 @@ def test_the_lowering_for_hopper(name, install):  # noqa: F811
     program = traced(name, HOSTS[0]).lower(lowering_platforms=("cuda",)).as_text()
     check(program)
     assert "dot_general" not in program
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoders_layers_are_one_chain(name, quantize, install):  # noqa: F811
+    install(H100)
+    program = traced(name, HOSTS[0], quantize).lower(lowering_platforms=("cuda",)).as_text()
+    assert program.count("@jax_ops_chain") == 1
 
 
 @pytest.mark.gpu

@@ -154,8 +154,7 @@ def test_on_hopper_a_decoder_widens_its_weights_inside_the_products(name, instal
     slow_path._warn_once.cache_clear()
     program = traced(name, HOSTS[0], quantize=True).lower(lowering_platforms=("cuda",)).as_text()
     assert {name for name in re.findall(r'handler = \\?"(\w+)', program) if "linear" in name} == {"widening_linear"}
-    assert program.count("@jax_ops_chain") == 1 and "dot_general" not in program
-    assert not re.search(r"convert .*f8E4M3FN", program)
+    assert "dot_general" not in program and not re.search(r"convert .*f8E4M3FN", program)
 
 
 @needs_cuda_build

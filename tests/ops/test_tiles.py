@@ -36,17 +36,27 @@ SIZES += [(130, 1152, 1), (64, 1536, 0), (6401, 1024, -1)]
 @pytest.mark.parametrize("rows, columns, steps", SIZES)
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_each_tile_equals_the_oracle(epilogue, rows, columns, steps):
+    name, step, make_case = EPILOGUES[epilogue]
+    check_each_tile(
+        name, make_case(rows, columns + steps * step), 3 if "gated" in epilogue or "norm" in epilogue else 4
+    )
+
+
+@pytest.mark.parametrize("activation, tiles", [(None, 4), ("swiglu", 3)])
+def test_weights_that_outgrow_the_cache_go_in_panels(activation, tiles):
+    check_each_tile("linear", linear.plain(515, n=6160, k=1368, activation=activation), tiles)
+
+
+def check_each_tile(name, case, tiles):
     if gpus.common().capability != gpus.HOPPER:
         pytest.skip("needs a Hopper GPU")
-    name, step, make_case = EPILOGUES[epilogue]
-    spec = next(spec for spec in SPECS if spec.name == name)
-    args = make_case(rows, columns + steps * step)(Draw("bfloat16", epilogue))
+    spec, args = next(spec for spec in SPECS if spec.name == name), case(Draw("bfloat16", name))
     expected = contract.oracle(spec, args, args.arrays)
     # Without a CUDA graph, each call reaches the handler.
     lowered = jax.jit(contract.bound(spec, args, "kernel")).lower(*args.arrays)
     kernel = lowered.compile({"xla_gpu_enable_command_buffer": ""})
     try:
-        for tile in range(3 if "gated" in epilogue or "norm" in epilogue else 4):
+        for tile in range(tiles):
             _extension.force_tile(tile)
             contract.assert_close(kernel(*args.arrays), expected, 2**-8 + spec.tolerance)
     finally:

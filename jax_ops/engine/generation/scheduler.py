@@ -191,10 +191,10 @@ class Scheduler:
         """Gives each beam pages of its own for the tokens up to `end`."""
         for table in entry.tables:
             if entry.cached % PAGE_SIZE and self.pages.is_shared(table[-1]):
-                shared, table[-1] = table[-1], self.pages.take()
+                shared, table[-1:] = table[-1], self.pages.take(1)
                 self.pages.release([shared])
                 turn.copies.append((shared, table[-1]))
-            table.extend(self.pages.take() for _ in range(len(table), pages_for(end)))
+            table.extend(self.pages.take(pages_for(end) - len(table)))
 
     def _prefill(self, entry: _Entry, turn: Turn) -> None:
         ids = entry.to_prefill[entry.cached : entry.cached + turn.prefill_allowance]
@@ -205,8 +205,8 @@ class Scheduler:
         turn.prefill_allowance -= len(ids)
         entry.cached = piece.end
         # Later pieces of this turn may share them: each layer writes all its keys before it reads any.
-        for index in range(piece.start // PAGE_SIZE, piece.end // PAGE_SIZE):
-            self.pages.publish(piece.table[index], entry.keys[index])
+        filled = slice(piece.start // PAGE_SIZE, piece.end // PAGE_SIZE)
+        self.pages.publish(piece.table[filled], entry.keys[filled])
 
     def _decode(self, entry: _Entry, end: int, turn: Turn) -> None:
         request, steps = entry.request, end - entry.cached

@@ -16,6 +16,11 @@ from jax_ops.ops.norm import NormKind, norm_of_kind, normalize
 OptionalNorm = NormKind | Literal["none"]
 
 
+def norm_weight(input: jax.Array) -> jax.Array:
+    """Of the norm before a float8 weight, as in `float8_norm`."""
+    return jnp.full(input.shape[-1], gain(input.shape[-1]), jnp.float32)
+
+
 def _project(
     input: jax.Array,
     weight: jax.Array,
@@ -29,7 +34,7 @@ def _project(
     epsilon: float,
     activation: str,
 ) -> jax.Array:
-    x = input if norm == "none" else normalize(input, jnp.float32(gain(input.shape[-1])), None, epsilon, norm)
+    x = input if norm == "none" else normalize(input, norm_weight(input), None, epsilon, norm)
     sums = ACTIVATIONS[activation](unrounded_sums(x, weight.astype(x.dtype), None) * scale + bias)
     sums = sums if out_scale is None else sums * out_scale
     return (sums if residual is None else sums + residual).astype(input.dtype)
@@ -38,8 +43,8 @@ def _project(
 def _norm_first(input: jax.Array, *operands: Any, norm: OptionalNorm, **attrs: Any) -> jax.Array:
     if norm == "none":
         return _project(warn_on_gpu(input, NO_GAIN), *operands, norm=norm, **attrs)
-    gains = jnp.full(input.shape[-1], gain(input.shape[-1]), jnp.float32)
-    return _WIDENING_LINEAR(norm_of_kind(norm, input, gains, None, attrs["epsilon"]), *operands, norm="none", **attrs)
+    normed = norm_of_kind(norm, input, norm_weight(input), None, attrs["epsilon"])
+    return _WIDENING_LINEAR(normed, *operands, norm="none", **attrs)
 
 
 def _unsupported(problem: Problem, platform: str) -> str | None:
@@ -77,7 +82,7 @@ def widening_linear(
 ) -> jax.Array:
     """`activation(norm(input) @ weight.T * scale + bias) * out_scale + residual`.
 
-    The shapes are those of `step_linear`. The norm has `float8.gain` for a weight, as that of `float8_norm` has.
+    The shapes are those of `step_linear`. The norm has `norm_weight`.
     """
     return _WIDENING_LINEAR(
         *(input, weight, scale, bias, out_scale, residual),
