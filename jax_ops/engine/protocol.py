@@ -47,6 +47,9 @@ class LanguageModel(Protocol):
     def flattened(self) -> tuple[list[jax.Array], jax.tree_util.PyTreeDef]:
         """With any master weights in the type that it computes in."""
 
+    def for_many_steps(self) -> "LanguageModel":
+        """With the work on its weights done that each step would repeat. XLA does not move it out of a loop."""
+
     def empty_caches(self, pages: int, page_size: int) -> list[Cache]: ...
 
     def prefill(self, chunk: Chunk, caches: list[Cache], max_len: int, implementation: Implementation) -> list[Cache]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax_ops._core import Implementation
 from jax_ops.engine.protocol import Cache, Chunk, Limits
 from jax_ops.models.attention import Positions, Prefill, Step
+from jax_ops.models.fusion import is_own_norm
 from jax_ops.models.quantizing import cast_weights
 from jax_ops.models.sharding import cache_layout
 from jax_ops.models.stack import run_blocks
@@ -53,6 +54,12 @@ class CachedDecoder:
         if all(weight.dtype == self.model.dtype for weight in weights):
             return weights, structure  # `Decoder.generate` asks at each call, and each walk takes a millisecond
         return jax.tree.flatten(CachedDecoder(cast_weights(self.model, self.model.dtype), self.soft_rows))
+
+    def for_many_steps(self) -> "CachedDecoder":
+        ready: CachedDecoder = jax.tree.map(
+            lambda part: part.without_offset() if is_own_norm(part) else part, self, is_leaf=is_own_norm
+        )
+        return ready
 
     def empty_caches(self, pages: int, page_size: int) -> list[Cache]:
         config, layers = self.model.config, self.model.layers

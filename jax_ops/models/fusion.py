@@ -187,7 +187,7 @@ class Fusion:
 
 def _rms_weight(norm: Part | None, spec: Spec, x: jax.Array) -> jax.Array | None:
     """Of the one kind of norm that is fused with RoPE."""
-    if is_own_norm(norm) and norm.spec == spec.norm and spec.norm.kind == "rms":
+    if is_own_norm(norm) and norm.spec.kind == "rms" and norm.spec.epsilon == spec.norm.epsilon:
         return norm.wide_operands(x.dtype)[0]
     return None
 

@@ -65,6 +65,14 @@ class Norm(nnx.Module):
         """For the ops that take float32 weights beside an input of `dtype`, so that none is rounded."""
         return self.operands(dtype if self.weight.dtype == dtype and not self.spec.offset else jnp.float32)
 
+    def without_offset(self) -> "Norm":
+        """An equal norm, whose weight the kernels can read as it is."""
+        if not self.spec.offset:
+            return self
+        twin = nnx.clone(self)
+        twin.spec, twin.weight = dataclasses.replace(self.spec, offset=0.0), nnx.Param(self.operands(jnp.float32)[0])
+        return twin
+
     def __call__(self, x: jax.Array, implementation: Implementation = None) -> jax.Array:
         return norm_of_kind(self.spec.kind, x, *self.wide_operands(x.dtype), self.spec.epsilon, implementation)
 

@@ -86,6 +86,7 @@ class _Affine(NamedTuple):
 
     def bounds(self) -> jax.Array:
         weight, scale = self._rounded_weight()
+        weight = jax.lax.optimization_barrier(weight)  # or XLA may skip the rounding
         lengths: jax.Array = jnp.linalg.norm(weight.astype(jnp.float32), axis=1)
         return _LONGEST_ROW * scale * lengths + abs(self.bias)
 

@@ -154,7 +154,7 @@ class Transformer(nnx.Module):
         save_adapter(folder, config, tensors, metadata, self.config.origin.adapter_companions)
 
     def quantize(self, format: Literal["float8"]) -> Self:
-        """A module for inference, whose layers keep their weights in half the memory and multiply in float8.
+        """A module for inference, whose layers keep their weights in float8, in half the memory.
 
         It needs no calibration, and clips nothing. Adapters are merged first. docs/quantization.md has the details.
 

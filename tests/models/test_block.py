@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jax_ops import Ragged, models
 from jax_ops.models.block import Block
-from jax_ops.models.parts import Linear, Norm
+from jax_ops.models.parts import Initializer, Linear, Norm
+from jax_ops.models.spec import NormSpec
 from tests.fixtures import family_cases as cases
 
 IDS = Ragged.from_list([cases.SEQUENCES[0], cases.SEQUENCES[2]], 28)
@@ -140,3 +141,11 @@ def test_dropout_follows_its_key_in_a_pre_norm_block(name, kind, option):
     first, again, other = (call(model, dropout_key=jax.random.key(seed)) for seed in (0, 0, 1))
     assert_array_equal(first, again)
     assert abs(first - other).max() > 0.1
+
+
+def test_a_norm_without_its_offset_is_equal_and_leaves_the_original_alone():
+    norm = Norm(8, NormSpec("rms", 1e-6, bias=False, offset=1.0), Initializer(nnx.Rngs(0), jnp.bfloat16, 1))
+    norm.weight[...] = weight = jnp.linspace(0.001, 0.1, 8, dtype=jnp.bfloat16)
+    twin, x = norm.without_offset(), jnp.arange(16.0).reshape(2, 8)
+    assert not twin.spec.offset and (twin(x) == norm(x)).all()
+    assert norm.spec.offset == 1 and (norm.weight[...] == weight).all()

@@ -18,7 +18,8 @@ LAYERS = 12
 
 def bytes_in_use():
     """By device. Arrays may share a buffer."""
-    shards = [shard.data for array in jax.live_arrays() for shard in array.addressable_shards]
+    arrays = [array for platform in {"cpu", jax.default_backend()} for array in jax.live_arrays(platform)]
+    shards = [shard.data for array in arrays for shard in array.addressable_shards]
     buffers = {(shard.device, shard.unsafe_buffer_pointer()): shard.nbytes for shard in shards}
     sizes = collections.Counter()
     for (device, _), size in buffers.items():

@@ -122,7 +122,8 @@ def test_a_sharded_model_compiles_ahead(tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "gemma3_text-scaled"])
 def test_float8_rounds_on_a_mesh_as_on_one_device(name, tmp_path):
     folder = write_decoder(tmp_path, name)
-    model, wide = jax_ops.load(folder, mesh=MESH, quantize="float8"), models.from_pretrained(folder)
+    model = jax_ops.load(folder, mesh=MESH, quantize="float8")
+    wide = jax.device_put(models.from_pretrained(folder), HOSTS[0])  # a GPU's last digits would tip some roundings
     assert model.describe()["quantize"] == "float8"
     sharded, narrow, exact = (np.asarray(logits(each)) for each in (model._module, wide.quantize("float8"), wide))
     assert abs(sharded - narrow).mean() < 0.1 * abs(narrow - exact).mean()

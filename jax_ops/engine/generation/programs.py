@@ -92,7 +92,7 @@ def decode(
     plan: Plan, mode: Mode, weights: list[jax.Array], caches: list[Cache], batch: Batch, recent: jax.Array
 ) -> tuple[list[Cache], Decoded]:
     """`recent` holds the ids of the call before, which the host has not seen yet."""
-    model, unseen = plan.model(weights), recent[batch.sources]
+    model, unseen = plan.model(weights).for_many_steps(), recent[batch.sources]
     tokens = jnp.where(batch.sources < 0, batch.tokens, unseen[:, -1])
     if batch.copies is not None:
         origins, targets = batch.copies

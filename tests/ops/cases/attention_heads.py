@@ -40,8 +40,9 @@ def cache_oracle(qkv, k_pages, v_pages, slots, rotation):
 
 def cached(tokens, queries, keys, size, page_size, turns=True):
     def case(d):
-        count = tokens // page_size + 2
-        slots = np.int32([*d.rng.permutation(count * page_size)[:tokens], -1, count * page_size, -(2**31), 2**31 - 1])
+        count = (tokens + 4) // page_size + 2
+        inner = d.rng.permutation(np.arange(2, count * page_size - 2))  # so that the lower slots of vmap differ too
+        slots = np.int32([*inner[:tokens], -1, count * page_size, -(2**31), 2**31 - 1])
         rotation = d.rng.uniform(-1, 1, (len(slots), 2, size // 2)).astype(np.float32) if turns else None
         pages = d.floats(2, count, page_size, keys, size)
         return Args(d.floats(len(slots), queries + 2 * keys, size), *pages, slots, rotation)
