@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jax_ops._core import Implementation
 from jax_ops.engine.protocol import Cache, Chunk
+from jax_ops.models.fusion import without_insisting
 from jax_ops.models.rope import Rope
 from jax_ops.models.spec import Config, Spec
 from jax_ops.ops.attention import varlen_attention, varlen_attention_qkv
@@ -134,8 +135,7 @@ class Prefill:
         implementation: Implementation,
     ) -> tuple[jax.Array, Cache]:
         assert cache is not None
-        chunk = self.chunk
-        how = None if implementation == "kernel" else implementation  # as in `Fusion.heads`
+        chunk, how = self.chunk, without_insisting(implementation)
         q, *pages = cache_heads(qkv, *cache, chunk.slots, self.positions.rotation(spec), implementation=how)
         cache = Cache(*pages)
         keys, values = (jnp.take(jax.lax.collapse(pages, 0, 2), chunk.key_slots, 0, mode="clip") for pages in cache)

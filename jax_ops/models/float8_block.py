@@ -91,9 +91,7 @@ class Float8Block(nnx.Module):
         statistics = self.spec.norm.epsilon, self.spec.norm.kind
         if self.spec.norm_place == "around" or self.spec.shard_axis is not None:
             product = float8.float8_linear(input, *part.operands(x.dtype), implementation=implementation)
-            if self.spec.shard_axis is not None:
-                product = jax.lax.psum(product, self.spec.shard_axis)
-            normed = Fusion(implementation).norm(norm, product)
+            normed = Fusion(implementation, self.spec.shard_axis).sum_norm(norm, product)
             return float8.float8_norm(normed, x, None, None, *statistics, implementation=implementation)
         scale: jax.Array | None = None
         if input.dtype == FLOAT8:

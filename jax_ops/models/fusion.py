@@ -50,12 +50,17 @@ def is_own_norm(part: object) -> TypeGuard[Norm]:
     return type(part) is Norm
 
 
+def without_insisting(implementation: Implementation) -> Implementation:
+    """For an op that only saves a pass, so that whoever insists on kernels is not refused for the lack of its own."""
+    return None if implementation == "kernel" else implementation
+
+
 @dataclasses.dataclass(frozen=True)
 class Fusion:
     """Each method's name lists its steps. A result has the type of the input, whatever a wrapper returns.
 
     Attributes:
-        shard_axis: The mesh axis over which the product of `linear_norm_add` is only a partial sum.
+        shard_axis: The mesh axis over which a product that ends half a block is only a partial sum.
     """
 
     implementation: Implementation = None
@@ -65,6 +70,10 @@ class Fusion:
         if norm is None:
             return x
         return norm(x, self.implementation) if is_own_norm(norm) else norm(x).astype(x.dtype)
+
+    def sum_norm(self, norm: Part | None, product: jax.Array) -> jax.Array:
+        """The sum is over the shards, if there are any."""
+        return self.norm(norm, product if self.shard_axis is None else jax.lax.psum(product, self.shard_axis))
 
     def linear(self, linear: Part, x: jax.Array, activation: str | None = None) -> jax.Array:
         if is_own_linear(linear):
@@ -118,21 +127,17 @@ class Fusion:
         operands = query_weight, key_weight, rotation
         if all(operand is None for operand in operands):
             return qkv
-        # Attention's kernels take any head size, so whoever insists on kernels must not be refused here.
-        how = None if self.implementation == "kernel" else self.implementation
+        how = without_insisting(self.implementation)  # attention's kernels take any head size
         return prepare_heads(qkv, *operands, queries=queries, keys=keys, epsilon=spec.norm.epsilon, implementation=how)
 
     def linear_norm_add(
         self, linear: Part, norm: Part | None, dropout: Dropout, x: jax.Array, residual: jax.Array, then: Part | None
     ) -> Stream:
         """`then` is the norm that will read the sum. For a few rows, the product after that norm applies it."""
-        if self.shard_axis is not None:
-            product = jax.lax.psum(self.norm_linear(None, x, linear), self.shard_axis)
-            return self._add_norm(self.norm(norm, product), residual, then)
         if not is_own_linear(linear) or dropout.drops:
-            return Stream(residual + dropout(self.norm(norm, self.norm_linear(None, x, linear))))
-        if norm is not None:
-            return self._add_norm(self.norm(norm, self.norm_linear(None, x, linear)), residual, then)
+            return Stream(residual + dropout(self.sum_norm(norm, self.norm_linear(None, x, linear))))
+        if norm is not None or self.shard_axis is not None:
+            return self._add_norm(self.sum_norm(norm, self.norm_linear(None, x, linear)), residual, then)
         weight, bias = linear.operands(x.dtype)
         if is_own_norm(then) and self.implementation != "kernel" and len(x) > MOST_STEP_ROWS:
             operands = x, weight, bias, residual, *then.wide_operands(x.dtype), then.spec.epsilon, then.spec.kind

@@ -59,11 +59,6 @@ def from_pretrained(
 
 
 def read_to_host(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None) -> Encoder | Decoder:
-    """A module whose weights are NumPy arrays. If it does not suit `mesh`, that is refused before they are read."""
+    """A module whose weights are NumPy arrays. It is checked against `mesh`, but not sharded."""
     kind, _ = find_family(checkpoint)
-    reader = kind._reader(checkpoint)
-    model = kind(reader.blueprint(), rngs=nnx.Rngs(0), dtype=dtype)
-    if mesh is not None:
-        model._require_shardable(mesh)
-    reader.fill(model, on_host=True)
-    return model
+    return kind._read(checkpoint, dtype, mesh=mesh, on_host=True)

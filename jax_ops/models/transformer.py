@@ -119,14 +119,10 @@ class Transformer(nnx.Module):
         """Reads a checkpoint of this class's families. The arguments are those of `models.from_pretrained`."""
         if mesh is not None:
             check_mesh(mesh)
-        reader = cls._reader(Checkpoint.of(source, revision), labels, head)
-        rngs = nnx.Rngs(0) if rngs is None else rngs
-        model = cls(reader.blueprint(), rngs=rngs, dtype=dtype, param_dtype=param_dtype)
+        checkpoint = Checkpoint.of(source, revision)
+        model = cls._read(checkpoint, dtype, param_dtype, labels, head, rngs, mesh=mesh, on_host=mesh is not None)
         if mesh is None:
-            reader.fill(model, on_host=False)
             return model
-        model._require_shardable(mesh)
-        reader.fill(model, on_host=True)
         return copy_to_mesh(model, as_dtype(dtype if param_dtype is None else param_dtype), mesh, quantize=False)
 
     def save_pretrained(self, folder: Source) -> None:
@@ -279,13 +275,31 @@ class Transformer(nnx.Module):
         return cls._families[model_type]
 
     @classmethod
-    def _reader(cls, checkpoint: Checkpoint, labels: Labels | None = None, head: HeadName | None = None) -> Reader:
+    def _read(
+        cls,
+        checkpoint: Checkpoint,
+        dtype: DTypeLike,
+        param_dtype: DTypeLike | None = None,
+        labels: Labels | None = None,
+        head: HeadName | None = None,
+        rngs: nnx.Rngs | None = None,
+        *,
+        mesh: Mesh | None,
+        on_host: bool,
+    ) -> Self:
+        """If the model does not suit `mesh`, that is refused before its weights are read."""
         try:
             family = cls._family(checkpoint.model_type)
         except ValueError as error:
             raise checkpoint.error(f"{CONFIG}: {error}") from None
         kind = Reader if checkpoint.adapter is None else AdapterReader
-        return kind(checkpoint, family, labels, head, generates=cls._generates)
+        reader = kind(checkpoint, family, labels, head, generates=cls._generates)
+        rngs = nnx.Rngs(0) if rngs is None else rngs
+        model = cls(reader.blueprint(), rngs=rngs, dtype=dtype, param_dtype=param_dtype)
+        if mesh is not None:
+            model._require_shardable(mesh)
+        reader.fill(model, on_host=on_host)
+        return model
 
     @classmethod
     def _blueprint(cls, config: Json, labels: Labels | None, head: HeadName | None) -> Blueprint:

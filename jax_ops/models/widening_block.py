@@ -14,7 +14,7 @@ from jax_ops.engine.protocol import Cache
 from jax_ops.models.attention import Attention
 from jax_ops.models.block import Block
 from jax_ops.models.float8_block import Float8Block, Float8Linear
-from jax_ops.models.fusion import Fusion, Stream
+from jax_ops.models.fusion import Fusion, Stream, without_insisting
 from jax_ops.models.parts import Norm
 from jax_ops.ops.linear.widening import norm_weight, widening_linear
 from jax_ops.ops.norm import norm_and_sum
@@ -61,7 +61,6 @@ class WideningBlock:
         out_scale: jax.Array | None = None,
     ) -> jax.Array:
         norm = self.block.spec.norm
-        # The norm may be a kernel of its own, for which whoever insists on kernels must not be refused.
         return widening_linear(
             stream.x if stream.normed is None else stream.normed,
             *linear.operands(stream.x.dtype),
@@ -69,7 +68,7 @@ class WideningBlock:
             epsilon=norm.epsilon,
             activation=activation,
             out_scale=out_scale,
-            implementation=None if implementation == "kernel" else implementation,
+            implementation=without_insisting(implementation),  # the norm may be a kernel of its own
         )
 
     def _linear_norm_add(
@@ -79,9 +78,7 @@ class WideningBlock:
         if norm is None and spec.shard_axis is None:
             return Stream(widening_linear(x, *operands, residual=residual, implementation=implementation))
         product = widening_linear(x, *operands, implementation=implementation)
-        if spec.shard_axis is not None:
-            product = jax.lax.psum(product, spec.shard_axis)
-        terms = Fusion(implementation).norm(norm, product), residual
+        terms = Fusion(implementation, spec.shard_axis).sum_norm(norm, product), residual
         normed, total = norm_and_sum(
             spec.norm.kind, *terms, norm_weight(residual), None, spec.norm.epsilon, implementation
         )

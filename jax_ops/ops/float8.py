@@ -34,7 +34,7 @@ def gain(width: int) -> float:
     return LARGEST / math.sqrt(width)
 
 
-def _sums(input: jax.Array, weight: jax.Array, scale: jax.Array | None, bias: jax.Array) -> jax.Array:
+def scaled_sums(input: jax.Array, weight: jax.Array, scale: jax.Array | None, bias: jax.Array) -> jax.Array:
     if scale is None:
         return unrounded_sums(input, weight, bias)
     return unrounded_sums(input.astype(bias.dtype), weight.astype(bias.dtype), None) * scale + bias
@@ -57,7 +57,7 @@ def _product(name: str, rest_of_signature: str, reference: Callable[..., jax.Arr
 
 
 def _project(input: jax.Array, weight: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-    return _sums(input, weight, scale, bias).astype(bias.dtype)
+    return scaled_sums(input, weight, scale, bias).astype(bias.dtype)
 
 
 def _activate(
@@ -70,7 +70,7 @@ def _activate(
     activation: str,
     parts: int,
 ) -> jax.Array:
-    return (ACTIVATIONS[activation](_sums(input, weight, scale, bias)) * out_scale).astype(FLOAT8)
+    return (ACTIVATIONS[activation](scaled_sums(input, weight, scale, bias)) * out_scale).astype(FLOAT8)
 
 
 def _both_forms(
@@ -105,7 +105,9 @@ def _add_norm(
     epsilon: float,
     kind: NormKind,
 ) -> WideAndNarrow:
-    return _both_forms(_sums(input, weight, scale, bias) + residual, bias.dtype, norm_weight, norm_bias, epsilon, kind)
+    return _both_forms(
+        scaled_sums(input, weight, scale, bias) + residual, bias.dtype, norm_weight, norm_bias, epsilon, kind
+    )
 
 
 def _product_then_norm(

@@ -38,4 +38,4 @@ def test_a_real_models_perplexity_is_within_three_percent():
         lambda model, ids: optax.softmax_cross_entropy_with_integer_labels(logits(model, ids)[:, :-1], ids[:, 1:])
     )
     exact, rounded = (np.exp(np.mean([loss(model, ids) for ids in pages])) for model in (wide, wide.quantize("float8")))
-    assert exact < 100 and 0 < abs(rounded / exact - 1) < 0.03
+    assert exact < 100 and 1 < rounded / exact < 1.03

@@ -8,9 +8,9 @@ import numpy as np
 
 from jax_ops._core import Chainable, Implementation, Op, Problem
 from jax_ops._core.slow_path import warn_on_gpu
-from jax_ops.ops.float8 import MULTIPLE, NO_GAIN, gain
+from jax_ops.ops.float8 import MULTIPLE, NO_GAIN, gain, scaled_sums
 from jax_ops.ops.linear.limits import hopper_unsupported, is_lone_row
-from jax_ops.ops.linear.reference import ACTIVATIONS, sums_per_output, unrounded_sums
+from jax_ops.ops.linear.reference import ACTIVATIONS, sums_per_output
 from jax_ops.ops.norm import NormKind, norm_of_kind, normalize
 
 OptionalNorm = NormKind | Literal["none"]
@@ -35,7 +35,7 @@ def _project(
     activation: str,
 ) -> jax.Array:
     x = input if norm == "none" else normalize(input, norm_weight(input), None, epsilon, norm)
-    sums = ACTIVATIONS[activation](unrounded_sums(x, weight.astype(x.dtype), None) * scale + bias)
+    sums = ACTIVATIONS[activation](scaled_sums(x, weight, scale, bias))
     sums = sums if out_scale is None else sums * out_scale
     return (sums if residual is None else sums + residual).astype(input.dtype)
 
